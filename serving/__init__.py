@@ -1,0 +1,1 @@
+"""What a model server is. Nothing here imports Ray."""

@@ -1,0 +1,1 @@
+"""Request and reply bytes to values and back. No I/O."""

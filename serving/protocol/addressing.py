@@ -1,0 +1,73 @@
+"""Which model a request is for: REST URLs and gRPC model specs."""
+
+import re
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from serving.errors import invalid
+from serving.protocol import protos
+from serving.protocol.messages import Method
+
+
+class ModelSpec(NamedTuple):
+    name: str
+    version: int | None = None
+    label: str | None = None
+
+
+_URL = re.compile(
+    r"/v1/models/([^/:]+)(?:/versions/([0-9]+)|/labels/([^/:]+))?"
+    r"(?::(predict|classify|regress)|/(metadata))?/?",
+    re.IGNORECASE | re.ASCII,
+)
+REST_METHODS = {
+    "predict": Method.REST_PREDICT,
+    "classify": Method.REST_CLASSIFY,
+    "regress": Method.REST_REGRESS,
+}
+
+
+def parse_url(http_method: str, raw_path: bytes) -> tuple[ModelSpec, str]:
+    """The model, and one of predict, classify, regress, metadata and status."""
+    path = raw_path.decode(errors="replace")
+    match = _URL.fullmatch(path)
+    if not match or http_method != ("POST" if match[4] else "GET"):
+        raise invalid(
+            f"Malformed request: {http_method} {path[:200]}. Use GET /v1/models/NAME, "
+            "GET /v1/models/NAME/metadata or POST /v1/models/NAME:predict."
+        )
+    name, digits, label, verb, metadata = match.groups()
+    version = None
+    if digits:
+        digits = digits.lstrip("0") or "0"
+        if len(digits) > 19 or (version := int(digits)) >= 2**63:
+            raise invalid("The version does not fit in an int64.")
+    spec = ModelSpec(unquote(name), version, label and unquote(label))
+    return spec, (verb or metadata or "status").lower()
+
+
+def from_proto(spec: Any) -> ModelSpec:
+    match spec.WhichOneof("version_choice"):
+        case "version":
+            return ModelSpec(spec.name, spec.version.value)
+        case "version_label":
+            return ModelSpec(spec.name, None, spec.version_label)
+    return ModelSpec(spec.name)
+
+
+def of_request(method: Method, message: bytes | memoryview) -> ModelSpec:
+    """Read the model spec of an inference RPC, and none of its tensors."""
+    if method is Method.MULTI_INFERENCE:
+        tasks = protos.parse(protos.MultiInferenceRequest, message).tasks
+        specs = {from_proto(task.model_spec) for task in tasks}
+        if not specs:
+            raise invalid("MultiInference needs at least one task.")
+        spec = from_proto(tasks[0].model_spec)
+        if specs - {spec, ModelSpec(spec.name)}:
+            raise invalid("All tasks of a MultiInference must name the same model and version.")
+    else:
+        # Every other request has model_spec as field 1, and this message has no more than that.
+        spec = from_proto(protos.parse(protos.GetModelStatusRequest, message).model_spec)
+    if not spec.name:
+        raise invalid("Missing ModelSpec: model_spec.name is empty.")
+    return spec

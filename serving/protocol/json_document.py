@@ -1,0 +1,137 @@
+"""Parses a REST body. The large arrays of numbers in one never become Python objects."""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import orjson
+import simdjson
+
+from serving.errors import invalid
+from serving.protocol.signature import MAX_RANK, Tensor
+from serving.protocol.wire import Buffer
+
+_BOM = b"\xef\xbb\xbf"
+_STRING = rb'"(?:[^"\\]++|\\.)*+"?'
+_NON_FINITE = re.compile(_STRING + rb"|(NaN|Inf(?:inity)?)", re.DOTALL)
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
+# Below this many bytes for each JSON object, building Python lists is faster.
+BYTES_PER_BLOCK = 2048
+
+
+@dataclass(slots=True)
+class Block:
+    """A rectangular array of numbers, still in the parser."""
+
+    node: Any
+    shape: tuple[int, ...]
+
+    def numbers(self, kind: str) -> Tensor | None:
+        """As float64, int64 or uint64 for the kinds f, i and u; None if a value is not one."""
+        try:
+            buffer = self.node.as_buffer(of_type="d" if kind == "f" else kind)
+        except (TypeError, ValueError, RuntimeError):
+            return None
+        values = np.frombuffer(buffer, f"{kind}8")
+        # The skeleton cannot tell [] from [1].
+        return values.reshape(self.shape) if values.size == math.prod(self.shape) else None
+
+
+def parse(body: Buffer) -> dict[str, Any]:
+    """JSON, with an optional BOM and with bare NaN, Inf and Infinity."""
+    try:
+        document = orjson.loads(body)
+    except orjson.JSONDecodeError:
+        document = _parse_extended(bytes(body).removeprefix(_BOM))
+    if type(document) is not dict:
+        raise invalid("The body must be a JSON object.")
+    return document
+
+
+def _parse_extended(body: bytes) -> Any:
+    try:
+        # The standard library alone would take 1e400, half a surrogate pair and any depth.
+        finite = _NON_FINITE.sub(_blank, body)
+        document = orjson.loads(finite)
+        if finite == body:
+            return document
+        return json.loads(_NON_FINITE.sub(_spell_out, body))
+    except (ValueError, RecursionError) as error:
+        raise invalid(f"JSON Parse error: {error}") from error
+
+
+def _blank(match: re.Match[bytes]) -> bytes:
+    return b"0".ljust(len(match[1])) if match[1] else match[0]
+
+
+def _spell_out(match: re.Match[bytes]) -> bytes:
+    return b"Infinity" if match[1] == b"Inf" else match[0]
+
+
+class _Unsuited(Exception):
+    pass
+
+
+def parse_large(body: Buffer) -> dict[str, Any] | None:
+    """Like `parse`, with a Block for each array of numbers; None where that gains nothing.
+
+    The parser flattens ragged arrays without a word. So each Block's shape is read from its first
+    elements, and the brackets and commas that those shapes imply are compared with the body's.
+    """
+    try:
+        root = simdjson.Parser().parse(body)
+        if not isinstance(root, simdjson.Object):
+            return None
+        document, skeleton = _Lifter(len(body)).lift(root, 0)
+    except (_Unsuited, ValueError, RuntimeError):
+        return None
+    return document if skeleton == bytes(body).translate(None, _NOT_STRUCTURE) else None
+
+
+class _Lifter:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.nodes_left = 8 + 4 * size // BYTES_PER_BLOCK
+
+    def lift(self, node: Any, depth: int) -> tuple[Any, bytes]:
+        """The node's value and skeleton."""
+        self.nodes_left -= 1
+        if self.nodes_left < 0 or depth > 4:
+            raise _Unsuited
+        if isinstance(node, simdjson.Object):
+            if len(node) > 256:  # Each look-up by key is a linear search.
+                raise _Unsuited
+            items = {key: self.lift(node[key], depth + 1) for key in node}
+            skeleton = b",".join([b'""' + part for _, part in items.values()])
+            return {key: value for key, (value, _) in items.items()}, b"{%b}" % skeleton
+        if isinstance(node, simdjson.Array):
+            return self._block(node) or self._list(node, depth)
+        if isinstance(node, str) and len(node) > self.size // 8:
+            raise _Unsuited
+        return node, b'""' if isinstance(node, str) else b""
+
+    def _list(self, node: Any, depth: int) -> tuple[Any, bytes]:
+        if len(node) > self.nodes_left:
+            raise _Unsuited
+        items = [self.lift(item, depth + 1) for item in node]
+        return [value for value, _ in items], b"[%b]" % b",".join([part for _, part in items])
+
+    def _block(self, node: Any) -> tuple[Block, bytes] | None:
+        shape, first = [], node
+        while isinstance(first, simdjson.Array) and len(first):
+            shape.append(len(first))
+            first = first[0]
+        if type(first) not in (int, float):
+            return None
+        self.size -= math.prod(shape)
+        if len(shape) >= MAX_RANK or self.size < 0:
+            raise _Unsuited
+        skeleton = b""
+        for size in reversed(shape):
+            skeleton = b"[%b%b]" % ((skeleton + b",") * (size - 1), skeleton)
+            if len(skeleton) > 4 * (self.size + math.prod(shape)):
+                raise _Unsuited
+        return Block(node, tuple(shape)), skeleton

@@ -1,0 +1,85 @@
+"""Signatures and dtypes, as every platform describes them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from serving.protocol import protos
+
+Tensor = np.ndarray[Any, Any]
+Tensors = dict[str, Tensor]
+DEFAULT_SIGNATURE = "serving_default"
+MAX_RANK = 64  # NumPy's limit.
+STRING = np.dtype(object)  # Holds `bytes`.
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+_DTYPES: dict[str, Any] = {
+    **{f"DT_{name.upper()}": name for name in ("bool", "complex64", "complex128")},
+    **{f"DT_{u.upper()}INT{n}": f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)},
+    "DT_HALF": "float16",
+    "DT_BFLOAT16": BFLOAT16,
+    "DT_FLOAT": "float32",
+    "DT_DOUBLE": "float64",
+    "DT_STRING": STRING,
+}
+NUMPY_TYPES = {protos.DATA_TYPE.values_by_name[n].number: np.dtype(t) for n, t in _DTYPES.items()}
+PROTO_TYPES = {dtype: number for number, dtype in NUMPY_TYPES.items()}
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def type_name(number: int) -> str:
+    value = protos.DATA_TYPE.values_by_number.get(number)
+    return value.name if value else str(number)
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    dtype: np.dtype[Any] | None  # None for a type that cannot cross the API, such as a resource.
+    shape: tuple[int, ...] | None = None  # None for an unknown rank, -1 for an unknown size.
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: Mapping[str, TensorSpec]
+    outputs: Mapping[str, TensorSpec]
+    defaults: Mapping[str, Tensor] = field(default_factory=dict)
+    method_name: str = "tensorflow/serving/predict"
+    writes_state: bool = False
+
+
+def read_spec(info: Any) -> TensorSpec:
+    """From a TensorInfo message."""
+    shape = info.tensor_shape
+    sizes = None if shape.unknown_rank else tuple(dim.size for dim in shape.dim)
+    return TensorSpec(NUMPY_TYPES.get(info.dtype), sizes)
+
+
+def signature_def_map(signatures: Mapping[str, Signature]) -> bytes:
+    message = protos.SignatureDefMap()
+    for name, signature in signatures.items():
+        definition = message.signature_def[name]
+        definition.method_name = signature.method_name
+        sides = (signature.inputs, definition.inputs), (signature.outputs, definition.outputs)
+        for specs, infos in sides:
+            for key, spec in specs.items():
+                infos[key].name = key
+                infos[key].dtype = 0 if spec.dtype is None else PROTO_TYPES[spec.dtype]
+                infos[key].tensor_shape.unknown_rank = spec.shape is None
+                for size in spec.shape or ():
+                    infos[key].tensor_shape.dim.add(size=size)
+    return bytes(message.SerializeToString())
+
+
+def example_tensor(spec: TensorSpec, rows: int = 1) -> Tensor:
+    """A small input that fits `spec`; floats vary, so that a wrong graph gives a wrong answer."""
+    sizes = (-1,) if spec.shape is None else spec.shape
+    shape = [size if size >= 0 else 1 if axis else rows for axis, size in enumerate(sizes)]
+    if spec.dtype is not None and is_float(spec.dtype):
+        return np.asarray(np.random.default_rng(0).random(shape)).astype(spec.dtype)
+    return np.full(shape, b"" if spec.dtype == STRING else 0, spec.dtype)
