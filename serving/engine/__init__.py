@@ -1,0 +1,1 @@
+"""Runs calls on a loaded servable: decoding, batching, warmup."""

@@ -1,0 +1,144 @@
+"""Joins the tensors of several calls into one run, and splits the outputs again."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from serving.errors import ServingError, invalid
+from serving.loaders.base import Run, Servable
+from serving.protocol.messages import Batching
+from serving.protocol.signature import Signature, Tensor, Tensors
+
+# A run's place in its group, and the range of its rows.
+Piece = tuple[int, int, int]
+
+
+def may_join(signature: Signature) -> bool:
+    """A run that writes state could not be repeated alone if its batch failed."""
+    shapes = [spec.shape for spec in signature.inputs.values()]
+    return not signature.writes_state and () not in shapes
+
+
+def count_rows(inputs: Tensors) -> int:
+    """The size of the batch axis; 0 if the inputs have none in common."""
+    sizes = {tensor.shape[:1] for tensor in inputs.values()}
+    return sizes.pop()[0] if len(sizes) == 1 and () not in sizes else 0
+
+
+def pack(sizes: Sequence[int], settings: Batching) -> Iterator[list[Piece]]:
+    """Cut runs of `sizes` rows into batches, in order."""
+    batch: list[Piece] = []
+    room = settings.run_rows
+    for place, size in enumerate(sizes):
+        start = 0
+        while start < size:
+            if not room or (size > room and batch and not settings.split):
+                yield batch
+                batch, room = [], settings.run_rows
+            end = min(size, start + room)
+            batch.append((place, start, end))
+            room, start = room - (end - start), end
+    if batch:
+        yield batch
+
+
+def _pad(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    padded = np.empty((len(tensor), *shape), tensor.dtype)
+    padded.fill(tensor.flat[0])  # Its own first element, never another caller's.
+    padded[tuple(map(slice, tensor.shape))] = tensor
+    return padded
+
+
+class Batcher:
+    def __init__(self, servable: Servable, max_bytes: int) -> None:
+        self._servable, self._max_bytes = servable, max_bytes
+        # By (signature, outputs): whether every output has one row for each row of input.
+        self._row_for_row: dict[tuple[str, tuple[str, ...]], bool] = {}
+        self._joinable = {name: may_join(each) for name, each in servable.signatures.items()}
+
+    def group_key(self, run: Run, settings: Batching) -> tuple[int, tuple[Any, ...] | None]:
+        """The run's rows, and a key that runs which can be joined share."""
+        signature, inputs, outputs = run
+        rows = count_rows(inputs)
+        if not rows or not self._joinable[signature]:
+            return 1, None
+        if self._row_for_row.get((signature, outputs)) is False:
+            return 1, None
+        if rows > settings.max_rows:
+            raise invalid(
+                f"Task size {rows} is larger than maximum input batch size {settings.max_rows}. "
+                "Send fewer rows, or raise max_batch_size."
+            )
+        shapes = [t.ndim if settings.pad and t.size else t.shape[1:] for t in inputs.values()]
+        return rows, (signature, outputs, *shapes)
+
+    def run(
+        self, runs: Sequence[Run], sizes: Sequence[int], settings: Batching
+    ) -> tuple[list[Tensors | None], list[tuple[int, int]]]:
+        """The outputs of each run, or None where it must run alone; and the batches' sizes."""
+        signature, _, outputs = runs[0]
+        if len(runs) == 1 and sizes[0] <= settings.run_rows and not settings.allowed_sizes:
+            return [None], [(sizes[0], sizes[0])]
+        inputs = (
+            self._padded([run[1] for run in runs]) if settings.pad else [run[1] for run in runs]
+        )
+        parts: list[list[Tensors]] = [[] for _ in runs]
+        failed: set[int] = set()
+        batches = []
+        for batch in pack(sizes, settings) if inputs else ():
+            rows = sum([end - start for _, start, end in batch])
+            size = next((size for size in settings.allowed_sizes if size >= rows), rows)
+            joined = {}
+            for name in inputs[0]:
+                pieces = [inputs[place][name][start:end] for place, start, end in batch]
+                joined[name] = np.concatenate(pieces + [pieces[0][:1]] * (size - rows))
+            results = self._run_joined(signature, joined, outputs, size)
+            if results is None:
+                failed.update(place for place, _, _ in batch)
+                continue
+            batches.append((rows, size))
+            at = 0
+            for place, start, end in batch:
+                parts[place].append({k: v[at : at + end - start] for k, v in results.items()})
+                at += end - start
+        return [None if i in failed else _rejoin(part) for i, part in enumerate(parts)], batches
+
+    def _padded(self, inputs: list[Tensors]) -> list[Tensors]:
+        """Empty if padding would take more memory than one request may."""
+        padded = [dict(each) for each in inputs]
+        for name in inputs[0]:
+            shapes = [each[name].shape[1:] for each in inputs]
+            if len(set(shapes)) > 1:
+                shape = [max(sizes) for sizes in zip(*shapes, strict=True)]
+                rows = sum(len(each[name]) for each in inputs)
+                if rows * np.prod(shape, dtype=float) * inputs[0][name].itemsize > self._max_bytes:
+                    return []
+                for each in padded:
+                    each[name] = _pad(each[name], shape)
+        return padded
+
+    def _run_joined(
+        self, signature: str, inputs: Tensors, outputs: tuple[str, ...], rows: int
+    ) -> Tensors | None:
+        key = signature, outputs
+        try:
+            results = self._servable.run(signature, inputs, outputs)
+            fits = count_rows(results) == rows
+            if fits and rows > 1 and key not in self._row_for_row:
+                # An output without a batch axis may have this size by chance, but not two sizes.
+                first = {name: tensor[:1] for name, tensor in inputs.items()}
+                fits = count_rows(self._servable.run(signature, first, outputs)) == 1
+        except ServingError:
+            return None  # Its text may quote any caller's data.
+        if (rows > 1 or not fits) and (key in self._row_for_row or len(self._row_for_row) < 1024):
+            self._row_for_row[key] = fits
+        return results if fits else None
+
+
+def _rejoin(parts: list[Tensors]) -> Tensors | None:
+    if len(parts) == 1:
+        return parts[0]
+    if not parts or any(len({part[name].shape[1:] for part in parts}) > 1 for name in parts[0]):
+        return None
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

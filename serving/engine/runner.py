@@ -1,0 +1,160 @@
+"""Turns calls into replies on one loaded version."""
+
+import logging
+import time
+from collections import deque
+from time import perf_counter
+from typing import Any
+
+from serving.engine import compare
+from serving.engine.batching import Batcher
+from serving.engine.requests import Codec, Request
+from serving.errors import Code, ServingError
+from serving.loaders.base import LoadOptions, Servable
+from serving.protocol.messages import (
+    JUDGE,
+    LOG,
+    NOT_REPLAYED,
+    REPLAY,
+    Batching,
+    Call,
+    Extra,
+    Method,
+    Reply,
+)
+from serving.protocol.signature import Tensors
+
+logger = logging.getLogger(__name__)
+_MULTI_INFERENCE = int(Method.MULTI_INFERENCE)
+
+
+class _NotReplayed(Exception):
+    pass
+
+
+class Runner:
+    def __init__(self, name: str, version: int, servable: Servable, options: LoadOptions) -> None:
+        self.servable = servable
+        self.codec = Codec(name, version, servable.signatures, options)
+        self._batcher = Batcher(servable, options.max_tensor_bytes)
+
+    def answer(self, todo: deque[Call], done: deque[Reply], batching: Batching | None) -> None:
+        """Move calls from `todo` to `done`. Another thread may take from both meanwhile."""
+        arrived = now = perf_counter()
+        if batching:
+            self._answer_joined(todo, done, batching)
+            return
+        while todo:
+            try:
+                call = todo.popleft()
+            except IndexError:
+                return
+            try:
+                if now - arrived > call.seconds_left:
+                    raise ServingError(Code.DEADLINE_EXCEEDED, "The call timed out in the queue.")
+                reply = self._run_alone(call, self._decode(call))
+            except Exception as error:
+                reply = _failure(call, error)
+            started, now = now, perf_counter()
+            reply.work_seconds = now - started
+            done.append(reply)
+
+    def run(self, request: Request) -> list[Tensors]:
+        if len(request.runs) == 1:
+            return [self.servable.run(*request.runs[0])]
+        return self.servable.run_together(request.runs)
+
+    def _decode(self, call: Call) -> Request:
+        request = self.codec.decode(call.method, call.body)
+        signatures = self.servable.signatures
+        if call.flags & REPLAY and any(signatures[run[0]].writes_state for run in request.runs):
+            raise _NotReplayed
+        return request
+
+    def _run_alone(self, call: Call, request: Request) -> Reply:
+        started = perf_counter()
+        try:
+            results = self.run(request)
+            return self._reply(call, request, results, perf_counter() - started)
+        except Exception as error:
+            reply = _failure(call, error)
+            reply.signature, reply.run_seconds = request.runs[0][0], perf_counter() - started
+            return reply
+
+    def _reply(self, call: Call, request: Request, results: list[Tensors], seconds: float) -> Reply:
+        reply = Reply(
+            call.index, 0, self.codec.encode(request, results), request.runs[0][0], seconds
+        )
+        if call.flags or call.method == _MULTI_INFERENCE:
+            reply.extra = extra = Extra(examples=request.examples)
+            extra.non_finite = bool(call.flags & JUDGE) and compare.non_finite(results)
+            if call.flags & LOG:
+                log = self.codec.prediction_log(request, results)
+                log.log_metadata.timestamp_secs = int(time.time())
+                extra.log = log.SerializeToString()
+            if call.reference is not None:
+                reply.body = b""
+            if call.reference:
+                theirs = compare.read_reply(request, call.reference, results)
+                extra.differences = compare.differences(request, results, theirs)
+        return reply
+
+    def _answer_joined(self, todo: deque[Call], done: deque[Reply], settings: Batching) -> None:
+        groups: dict[Any, list[tuple[Call, Request, int]]] = {}
+        began = perf_counter()
+        while todo:
+            try:
+                call = todo.popleft()
+            except IndexError:
+                break
+            try:
+                request = self._decode(call)
+                rows, key = self._batcher.group_key(request.runs[0], settings)
+            except Exception as error:
+                done.append(_failure(call, error))
+                continue
+            if key and len(request.runs) == 1:
+                groups.setdefault(key, []).append((call, request, rows))
+            else:
+                done.append(self._run_alone(call, request))
+        for group in groups.values():
+            replies = self._run_group(group, settings)
+            share = (perf_counter() - began) / len(group)
+            for reply, (_, _, rows) in zip(replies, group, strict=True):
+                reply.rows, reply.work_seconds = rows, share
+            done.extend(replies)
+            began = perf_counter()
+
+    def _run_group(self, group: list[tuple[Call, Request, int]], settings: Batching) -> list[Reply]:
+        runs, sizes = [request.runs[0] for _, request, _ in group], [rows for _, _, rows in group]
+        started = perf_counter()
+        try:
+            results, batches = self._batcher.run(runs, sizes, settings)
+        except Exception:
+            results, batches = [None] * len(group), []  # Each fails or passes alone.
+        seconds = perf_counter() - started
+        replies = []
+        for (call, request, _), outputs in zip(group, results, strict=True):
+            try:
+                if outputs is None:
+                    replies.append(self._run_alone(call, request))
+                else:
+                    replies.append(self._reply(call, request, [outputs], seconds))
+            except Exception as error:
+                replies.append(_failure(call, error))
+        replies[0].extra = replies[0].extra or Extra()
+        replies[0].extra.batches = batches
+        return replies
+
+
+def _failure(call: Call, error: Exception) -> Reply:
+    if isinstance(error, _NotReplayed):
+        return Reply(call.index, NOT_REPLAYED, b"")
+    if isinstance(error, ServingError):
+        return Reply(call.index, error.code, error.message[:4096].encode(errors="replace"))
+    if isinstance(error, MemoryError):
+        return Reply(call.index, Code.RESOURCE_EXHAUSTED, b"The replica ran out of memory.")
+    # Its text may hold the payload, which belongs in no log.
+    logger.error("A call failed with %s", type(error).__name__)
+    message = f"The model raised {type(error).__name__}: {str(error)[:1000]}"
+    return Reply(call.index, Code.INTERNAL, message.encode(errors="replace"))

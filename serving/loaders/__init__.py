@@ -1,0 +1,1 @@
+"""Model platforms. The only package that imports TensorFlow, and only in order to load."""

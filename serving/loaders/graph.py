@@ -1,0 +1,129 @@
+"""Questions about a MetaGraphDef that need no TensorFlow."""
+
+import re
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import Any
+
+from serving.errors import ServingError, unusable
+from serving.protocol import protos
+
+INIT_SIGNATURE = "__saved_model_init_op"
+_WRITES = re.compile(
+    r"Assign.*|(Resource)?((Sparse)?Apply.*|StridedSliceAssign|CountUpTo)|ResourceScatter.*"
+    r"|Scatter(Nd)?(Add|Sub|Update|Mul|Div|Min|Max)|DestroyResourceOp"
+    r"|LookupTable(Insert|Remove|Import).*|InitializeTable.*|Queue(En|De)queue.*"
+    r"|(Ordered)?(Map)?(Stage|Unstage).*|Rng(ReadAnd)?Skip|Stateful(?!Partitioned).*"
+    r"|WriteFile|Save(V2|Slices)?"
+)
+_RANDOM = re.compile(r"Random.*|.*TruncatedNormal|Multinomial|.*CandidateSampler|SampleDist.*")
+_VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
+
+
+def node_name(tensor: str) -> str:
+    return tensor.lstrip("^").partition(":")[0]
+
+
+def ancestors(
+    nodes: Mapping[str, Any], roots: Iterable[str], fed: Container[str] = ()
+) -> list[Any]:
+    """The nodes that must run to compute `roots`, when the tensors `fed` are given."""
+    todo, seen = list(roots), {}
+    while todo:
+        tensor = todo.pop()
+        name = node_name(tensor)
+        if tensor.removesuffix(":0") not in fed and name not in seen and name in nodes:
+            seen[name] = nodes[name]
+            todo += nodes[name].input
+    return list(seen.values())
+
+
+def pruned(graph_def: Any, roots: Iterable[str]) -> Any:
+    nodes = ancestors({node.name: node for node in graph_def.node}, roots)
+    return protos.GraphDef(node=nodes, library=graph_def.library, versions=graph_def.versions)
+
+
+class Graph:
+    """One meta graph of a saved_model.pb."""
+
+    def __init__(self, saved_model: Any, tags: Iterable[str]) -> None:
+        found = {frozenset(m.meta_info_def.tags): m for m in saved_model.meta_graphs}
+        if not found:
+            raise unusable("saved_model.pb holds no graph: it is empty or cut short.")
+        if frozenset(tags) not in found:
+            raise unusable(
+                f"Could not find meta graph def matching supplied tags {sorted(tags)}. The export "
+                f"has {[sorted(each) for each in found]}: set --saved_model_tags to one of those."
+            )
+        self.meta = found[frozenset(tags)]
+        self.nodes = {node.name: node for node in self.meta.graph_def.node}
+        self._functions = {f.signature.name: f for f in self.meta.graph_def.library.function}
+        self.signatures = {
+            name: definition
+            for name, definition in self.meta.signature_def.items()
+            if not name.startswith("__saved_model_")
+        }
+
+    @classmethod
+    def parse(cls, data: bytes, tags: Iterable[str]) -> "Graph":
+        try:
+            saved_model = protos.parse(protos.SavedModel, data)
+        except ServingError as error:
+            raise unusable("saved_model.pb is cut short or damaged.") from error
+        return cls(saved_model, tags)
+
+    def needs_checkpoint(self) -> bool:
+        return any(n.op in _VARIABLES or n.op.startswith("Mutable") for n in self.nodes.values())
+
+    def assets(self) -> dict[str, str]:
+        """The file under assets/ that each tensor must be told about."""
+        listed = list(self.meta.asset_file_def)
+        if not listed and "saved_model_assets" in self.meta.collection_def:
+            packed = self.meta.collection_def["saved_model_assets"].any_list.value
+            listed = [protos.parse(protos.AssetFileDef, each.value) for each in packed]
+        return {asset.tensor_info.name: asset.filename for asset in listed}
+
+    def needed_assets(self) -> set[str]:
+        """Some exports list an asset that nothing reads, and do not ship it."""
+        roots = [info.name for each in self.signatures.values() for info in each.outputs.values()]
+        roots += self.init_op() or "", self.meta.saver_def.restore_op_name
+        running = {node.name for node in ancestors(self.nodes, roots)}
+        return {name for tensor, name in self.assets().items() if node_name(tensor) in running}
+
+    def init_op(self) -> str | None:
+        if INIT_SIGNATURE in self.meta.signature_def:
+            return str(self.meta.signature_def[INIT_SIGNATURE].outputs[INIT_SIGNATURE].name)
+        for key in ("saved_model_main_op", "legacy_init_op"):
+            if key in self.meta.collection_def:
+                return str(self.meta.collection_def[key].node_list.value[0])
+        return None
+
+    def reached(self, signature: str) -> list[Any]:
+        """The top-level nodes that a signature runs."""
+        definition = self.signatures[signature]
+        fed = {info.name.removesuffix(":0") for info in definition.inputs.values()}
+        return ancestors(self.nodes, [info.name for info in definition.outputs.values()], fed)
+
+    def ops(self, signature: str) -> set[str]:
+        """Every kind of op that a signature may run, inside functions too."""
+        ops: set[str] = set()
+        todo = self.reached(signature)
+        while todo:
+            node = todo.pop()
+            for name in {node.op, *_called(node)} - ops:
+                ops.add(name)
+                if name in self._functions:
+                    todo += self._functions[name].node_def
+        return ops - self._functions.keys()
+
+    def writes_state(self, signature: str) -> bool:
+        return any(map(_WRITES.fullmatch, self.ops(signature)))
+
+    def is_random(self, signature: str) -> bool:
+        return any(map(_RANDOM.fullmatch, self.ops(signature)))
+
+
+def _called(node: Any) -> Iterator[str]:
+    for value in node.attr.values():
+        if value.func.name:
+            yield value.func.name
+        yield from (function.name for function in value.list.func)

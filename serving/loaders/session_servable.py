@@ -1,0 +1,272 @@
+"""A SavedModel in a TensorFlow session, run through session callables."""
+
+import importlib
+import re
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from serving import machine
+from serving.errors import Code, ServingError, describe, invalid, unusable
+from serving.loaders import freeze, runtime
+from serving.loaders.base import LoadOptions, Run, Servable
+from serving.loaders.graph import Graph, node_name, pruned
+from serving.loaders.session_config import session_config, wants_pool
+from serving.priority import at_normal_priority
+from serving.protocol import protos, tensor_proto
+from serving.protocol.signature import (
+    DEFAULT_SIGNATURE,
+    STRING,
+    Signature,
+    Tensor,
+    Tensors,
+    is_float,
+    read_spec,
+)
+
+Compiled = Callable[[Sequence[Tensor]], list[Tensor]]
+_FROZEN = "tenserve_frozen"
+_MAX_CALLABLES = 256
+_MAX_GRAPH_TO_FREEZE = 64 << 20
+_OP_PACKAGES = {
+    "tensorflow_text": r"TFText>|Sentencepiece|Wordpiece|CaseFold|NormalizeUTF8|RegexSplit|Tokeniz",
+    "tensorflow_decision_forests": r"SimpleML",
+    "tensorflow_io": r"IO>",
+    "tensorflow_addons": r"Addons>",
+    "scann": r"Scann>",
+}
+
+
+class SessionServable(Servable):
+    def __init__(self, path: Path, graph: Graph, options: LoadOptions) -> None:
+        for library in options.op_libraries:
+            (runtime.tf.load_op_library if library.endswith(".so") else importlib.import_module)(
+                library
+            )
+        self.signatures = {name: _signature(graph, name) for name in graph.signatures}
+        defs = protos.SignatureDefMap(signature_def=graph.meta.signature_def)
+        self._signature_defs: bytes = defs.SerializeToString()
+        self._feeds = {
+            n: {k: v.name for k, v in d.inputs.items()} for n, d in graph.signatures.items()
+        }
+        self._fetches = {
+            n: {k: v.name for k, v in d.outputs.items()} for n, d in graph.signatures.items()
+        }
+        self._graph: Graph | None = graph
+        self._options = options
+        self._frozen: set[str] = set()
+        self._pooled: set[str] = set(self.signatures) if wants_pool(options) else set()
+        self._compiled: dict[tuple[Any, ...], Compiled] = {}
+        self._compiling = threading.Lock()
+        config = session_config(options, machine.cpus()).SerializeToString()
+        try:
+            # The first session starts the process's thread pools, which inherit its priority.
+            self._session = at_normal_priority(lambda: runtime.Session(config))
+            self._restore(path, graph)
+        except runtime.OpError as error:
+            raise _explain(runtime.translate(error)) from error
+
+    def _restore(self, path: Path, graph: Graph) -> None:
+        probes = protos.GraphDef()
+        for name, node in graph.nodes.items():
+            if node.op == "VarHandleOp":
+                probes.node.add(name=f"{name}/tenserve_set", op="VarIsInitializedOp", input=[name])
+                read = probes.node.add(
+                    name=f"{name}/tenserve_read", op="ReadVariableOp", input=[name]
+                )
+                read.attr["dtype"].type = node.attr["dtype"].type
+        self._session.extend(graph.meta.graph_def.SerializeToString() + probes.SerializeToString())
+        feeds = {tensor: path / "assets" / name for tensor, name in graph.assets().items()}
+        if graph.meta.HasField("saver_def") and (path / "variables/variables.index").exists():
+            saver = graph.meta.saver_def
+            prefix = {saver.filename_tensor_name: path / "variables/variables"}
+            self._run_op(saver.restore_op_name, feeds | prefix)
+        if init_op := graph.init_op():
+            self._run_op(init_op, feeds)
+        self._check_variables(graph)
+
+    def _run_op(self, op: str, paths: dict[str, Path]) -> None:
+        values = [np.array(bytes(path), STRING) for path in paths.values()]
+        self._session.callable(paths, (), [node_name(op)])(values)
+
+    def _check_variables(self, graph: Graph) -> None:
+        if DEFAULT_SIGNATURE not in self.signatures:
+            return
+        if any(signature.writes_state for signature in self.signatures.values()):
+            return  # A call may set them.
+        names = [n.name for n in graph.reached(DEFAULT_SIGNATURE) if n.op == "VarHandleOp"]
+        found = names and self._session.callable((), [f"{n}/tenserve_set:0" for n in names])(())
+        if missing := [name for name, is_set in zip(names, found, strict=True) if not is_set]:
+            raise unusable(
+                f"The export lacks the values of {len(missing)} variables that {DEFAULT_SIGNATURE} "
+                f"reads, such as {missing[0]}. tf.saved_model.save does that to a Keras 3 model "
+                "inside a tf.Module: use model.export(path) or keras.export.ExportArchive."
+            )
+
+    def signature_defs(self) -> bytes:
+        return self._signature_defs
+
+    def run(self, signature: str, inputs: Tensors, outputs: tuple[str, ...]) -> Tensors:
+        key = (signature, outputs, *inputs)
+        try:
+            compiled = self._compiled.get(key) or self._remember(
+                key,
+                [self._feeds[signature][name] for name in inputs],
+                [self._fetches[signature][name] for name in outputs],
+                signature,
+            )
+            return dict(zip(outputs, compiled(tuple(inputs.values())), strict=False))
+        except runtime.OpError as error:
+            raise runtime.translate(error) from error
+
+    def run_together(self, runs: Sequence[Run]) -> list[Tensors]:
+        feeds = {self._feeds[s][k]: v for s, inputs, _ in runs for k, v in inputs.items()}
+        fetches = [self._fetches[s][name] for s, _, outputs in runs for name in outputs]
+        key = (*feeds, None, *fetches)
+        try:
+            compiled = self._compiled.get(key) or self._remember(key, list(feeds), fetches, None)
+            values = iter(compiled(tuple(feeds.values())))
+        except runtime.OpError as error:
+            raise runtime.translate(error) from error
+        return [{name: next(values) for name in outputs} for _, _, outputs in runs]
+
+    def _remember(
+        self, key: tuple[Any, ...], feeds: list[str], fetches: list[str], signature: str | None
+    ) -> Compiled:
+        with self._compiling:
+            if key not in self._compiled:
+                if len(self._compiled) >= _MAX_CALLABLES:
+                    self._compiled.popitem()  # The newest, so that the warmed ones stay.
+                frozen, pooled = signature in self._frozen, signature in self._pooled
+                self._compiled[key] = self._compile(feeds, fetches, frozen, pooled)
+            return self._compiled[key]
+
+    def _compile(
+        self, feeds: list[str], fetches: list[str], frozen: bool, pooled: bool
+    ) -> Compiled:
+        if "" in feeds or "" in fetches:
+            raise invalid("The signature has a sparse or ragged tensor, which the API cannot hold.")
+        # A callable may not fetch a tensor twice, or one that it is fed.
+        computed = [name for name in dict.fromkeys(fetches) if name not in feeds]
+        prefix = f"{_FROZEN}/" if frozen else ""
+        names = [prefix + name for name in feeds], [prefix + name for name in computed]
+        call = self._session.callable(*names, inline=not pooled) if computed else lambda _: []
+        places = [(computed + feeds).index(name) for name in fetches]
+
+        def compiled(values: Sequence[Tensor]) -> list[Tensor]:
+            results = call(values)
+            if computed != fetches:
+                results = [[*results, *values][place] for place in places]
+            # A scalar comes back as a NumPy scalar or as bytes.
+            return [
+                r if type(r) is np.ndarray else np.array(r, STRING if type(r) is bytes else None)
+                for r in results
+            ]
+
+        return compiled
+
+    def optimize(self, samples: Sequence[Run]) -> str:
+        graph, self._graph = self._graph, None
+        assert graph
+        if any(signature.writes_state for signature in self.signatures.values()):
+            return "not frozen: a signature writes state"
+        samples = [run for run in samples if not graph.is_random(run[0])]
+        note = "not frozen: turned off"
+        if self._options.freeze:
+            try:
+                note = self._freeze(graph, samples)
+            except (ServingError, runtime.OpError) as error:
+                self._switch(self._frozen, set())
+                note = f"not frozen: {describe(error)}"
+        if not self._pooled:
+            self._choose_threads(samples)
+        return note
+
+    def _switch(self, setting: set[str], signatures: set[str]) -> None:
+        setting.clear()
+        setting |= signatures
+        self._compiled.clear()
+
+    def _freeze(self, graph: Graph, samples: Sequence[Run]) -> str:
+        if not samples:
+            raise unusable("no warmup input gives a repeatable result to check against")
+        if graph.meta.graph_def.ByteSize() > _MAX_GRAPH_TO_FREEZE:
+            raise unusable("the graph is too large")
+        if not any(node.op == "VarHandleOp" for node in graph.nodes.values()):
+            raise unusable("it has no resource variables")
+        sides = (*self._feeds.values(), *self._fetches.values())
+        keep = {node_name(tensor) for side in sides for tensor in side.values() if tensor}
+        serialized = pruned(graph.meta.graph_def, keep).SerializeToString()
+        copy = pruned(protos.GraphDef.FromString(runtime.inline_functions(serialized, keep)), keep)
+        names = freeze.choose(copy)
+        if not names:
+            raise unusable("no variable is both small and only read")
+        values = self._compile([], [f"{name}/tenserve_read:0" for name in names], False, False)(())
+        freeze.rewrite(copy, dict(zip(names, values, strict=True)))
+        known = {function.signature.name for function in graph.meta.graph_def.library.function}
+        for index in reversed(range(len(copy.library.function))):
+            if copy.library.function[index].signature.name in known:
+                del copy.library.function[index]
+        expected = [self.run(*run) for run in samples]
+        self._session.extend(copy.SerializeToString(), _FROZEN)
+        self._switch(self._frozen, {signature for signature, _, _ in samples})
+        for run, outputs in zip(samples, expected, strict=True):
+            if not all(map(_close, outputs.values(), self.run(*run).values())):
+                raise unusable(f"the results of {run[0]} would change")
+        return f"froze {len(names)} variables ({sum(v.nbytes for v in values) / 1e6:.1f} MB)"
+
+    def _choose_threads(self, samples: Sequence[Run]) -> None:
+        """Give the inter-op pool to the signatures that it makes clearly faster: wide graphs."""
+        runs = {run[0]: run for run in samples}
+        inline = {name: self._time(run) for name, run in runs.items()}
+        slow = {name for name, seconds in inline.items() if 0.002 < seconds < 0.5}
+        if slow and machine.cpus() > 1:
+            self._switch(self._pooled, slow)
+            self._switch(self._pooled, {n for n in slow if self._time(runs[n]) < 0.7 * inline[n]})
+        for run in runs.values():
+            self.run(*run)
+
+    def _time(self, run: Run) -> float:
+        best = np.inf
+        for _ in range(4):
+            started = time.perf_counter()
+            self.run(*run)
+            best = min(best, time.perf_counter() - started)
+        return best
+
+
+def _signature(graph: Graph, name: str) -> Signature:
+    definition = graph.signatures[name]
+    return Signature(
+        inputs={key: read_spec(info) for key, info in sorted(definition.inputs.items())},
+        outputs={key: read_spec(info) for key, info in sorted(definition.outputs.items())},
+        defaults={key: tensor_proto.decode(v, 1 << 31) for key, v in definition.defaults.items()},
+        method_name=definition.method_name,
+        writes_state=graph.writes_state(name),
+    )
+
+
+def _close(expected: Tensor, got: Tensor) -> bool:
+    if expected.shape != got.shape or not is_float(expected.dtype):
+        return bool(np.array_equal(expected, got))
+    tolerance = {2: 1e-2, 4: 1e-4, 8: 1e-10}[expected.dtype.itemsize]
+    expected, got = expected.astype(np.float64), got.astype(np.float64)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return bool(np.allclose(got, expected, rtol=0, atol=tolerance * scale, equal_nan=True))
+
+
+def _explain(error: ServingError) -> ServingError:
+    missing = re.search(r"Op type not registered '([^']+)'", error.message)
+    if not missing:
+        return error
+    likely = [name for name, pattern in _OP_PACKAGES.items() if re.search(pattern, missing[1])]
+    source = f"probably {likely[0]}" if likely else "a Python module or a .so file"
+    return ServingError(
+        Code.NOT_FOUND,
+        f"The op {missing[1]} is not registered. Install what provides it ({source}) "
+        "and name that in the model's op_libraries.",
+    )

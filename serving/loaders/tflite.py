@@ -1,0 +1,83 @@
+"""The `tflite` platform: a model.tflite file."""
+
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from serving.errors import invalid, unusable
+from serving.loaders.base import Inspection, LoadOptions, Servable
+from serving.protocol.signature import DEFAULT_SIGNATURE, STRING, Signature, Tensors, TensorSpec
+
+TFLITE_FILE = "model.tflite"
+_WRITING_OPS = {"ASSIGN_VARIABLE", "UNIDIRECTIONAL_SEQUENCE_LSTM", "UNIDIRECTIONAL_SEQUENCE_RNN"}
+
+
+class TFLiteLoader:
+    def inspect(
+        self, files: Mapping[str, int], read: Callable[[str], bytes], options: LoadOptions
+    ) -> Inspection:
+        if not files.get(TFLITE_FILE):
+            raise unusable(f"{TFLITE_FILE} is missing.")
+        return Inspection()
+
+    def load(self, path: Path, options: LoadOptions) -> Servable:
+        from serving.loaders.runtime import tf
+
+        # From memory: a mapped file that is overwritten in place would crash the process.
+        content = (path / TFLITE_FILE).read_bytes()
+        return TFLiteServable(tf.lite.Interpreter(model_content=content))
+
+
+def _specs(details: Mapping[str, Any]) -> dict[str, TensorSpec]:
+    return {
+        name: TensorSpec(
+            STRING if np.dtype(detail["dtype"]).kind == "S" else np.dtype(detail["dtype"]),
+            tuple(detail["shape_signature"].tolist()),
+        )
+        for name, detail in details.items()
+    }
+
+
+class TFLiteServable(Servable):
+    def __init__(self, interpreter: Any) -> None:
+        from serving.loaders.runtime import tflite_ops
+
+        self._lock = threading.Lock()  # An interpreter runs one call at a time.
+        self._interpreter = interpreter
+        writes = bool(tflite_ops(interpreter) & _WRITING_OPS)
+        self._runners = {
+            name: interpreter.get_signature_runner(name)
+            for name in interpreter.get_signature_list()
+        }
+        sides = {
+            n: (r.get_input_details(), r.get_output_details()) for n, r in self._runners.items()
+        }
+        if not sides:
+            ins, outs = interpreter.get_input_details(), interpreter.get_output_details()
+            self._sides = tuple({d["name"].removesuffix(":0"): d for d in s} for s in (ins, outs))
+            self._runners[DEFAULT_SIGNATURE] = self._run_unsigned
+            sides[DEFAULT_SIGNATURE] = self._sides[0], self._sides[1]
+        self.signatures = {
+            name: Signature(_specs(inputs), _specs(outputs), writes_state=writes)
+            for name, (inputs, outputs) in sides.items()
+        }
+
+    def _run_unsigned(self, **inputs: Any) -> Tensors:
+        for name, value in inputs.items():
+            self._interpreter.resize_tensor_input(self._sides[0][name]["index"], value.shape)
+        self._interpreter.allocate_tensors()
+        for name, value in inputs.items():
+            self._interpreter.set_tensor(self._sides[0][name]["index"], value)
+        self._interpreter.invoke()
+        return {n: self._interpreter.get_tensor(d["index"]) for n, d in self._sides[1].items()}
+
+    def run(self, signature: str, inputs: Tensors, outputs: tuple[str, ...]) -> Tensors:
+        try:
+            with self._lock:
+                results = self._runners[signature](**inputs)
+        except (RuntimeError, ValueError) as error:
+            raise invalid(str(error)) from error
+        return {name: np.asarray(results[name]) for name in outputs}
