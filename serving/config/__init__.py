@@ -1,0 +1,1 @@
+"""Flags and config files, read into one pydantic model."""

@@ -1,0 +1,64 @@
+"""The list of models, from a config file or a reload RPC."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import yaml
+
+from serving.config import documents
+from serving.config.models import ModelConfig, ModelList
+from serving.errors import ServingError, invalid, redact
+from serving.protocol import protos
+
+
+def parse(data: bytes, file_name: str) -> tuple[ModelConfig, ...]:
+    try:
+        text = documents.decode(data)
+        if not text.strip():
+            raise invalid("It is empty.")
+        match file_name.partition("?")[0].rpartition(".")[2].lower():
+            case "yaml" | "yml":
+                document = documents.from_yaml(text)
+            case "json":
+                document = documents.from_json(text)
+            case _:
+                return from_proto(documents.parse_text_proto(text, protos.ModelServerConfig()))
+        if not isinstance(document, dict):
+            raise invalid("It needs a `models:` list.")
+        return ModelList.read(document).models
+    except ServingError as error:
+        raise invalid(redact(f"{file_name}: {error}")) from None
+
+
+def from_proto(config: Any) -> tuple[ModelConfig, ...]:
+    if not config.HasField("model_config_list"):
+        raise invalid("It needs a model_config_list.")
+    entries = [documents.as_dict(entry) for entry in config.model_config_list.config]
+    for entry in entries:
+        old = entry.pop("model_type", None)
+        if old and (old != "TENSORFLOW" or "model_platform" in entry):
+            raise invalid(f"{entry.get('name')}: give model_platform or model_type: TENSORFLOW.")
+    return ModelList.read({"models": entries}).models
+
+
+def to_yaml(models: Sequence[ModelConfig]) -> str:
+    entries = [model.model_dump(mode="json", exclude_unset=True) for model in models]
+    return yaml.safe_dump({"models": entries}, sort_keys=False, allow_unicode=True)
+
+
+def only_adds(old: Sequence[ModelConfig], new: Sequence[ModelConfig]) -> bool:
+    """Whether a file that was cut short could do no harm by this change."""
+    by_name = {model.name: model for model in new}
+    return all(by_name.get(model.name) == model for model in old)
+
+
+def keep_own_settings(
+    old: Sequence[ModelConfig], new: Sequence[ModelConfig]
+) -> tuple[ModelConfig, ...]:
+    """The reload RPC has no fields for tenserve's own settings, so they stay as they were."""
+    theirs = set(
+        protos.ModelServerConfig().model_config_list.config.add().DESCRIPTOR.fields_by_name
+    )
+    own = {m.name: {key: getattr(m, key) for key in m.model_fields_set - theirs} for m in old}
+    entries = [{k: getattr(m, k) for k in m.model_fields_set} | own.get(m.name, {}) for m in new]
+    return ModelList.read({"models": entries}).models

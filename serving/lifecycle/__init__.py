@@ -1,0 +1,1 @@
+"""Which versions run, where, and who gets the traffic. No I/O and no clock."""

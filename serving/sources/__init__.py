@@ -1,0 +1,1 @@
+"""Storage: listing, staging and publishing versions."""

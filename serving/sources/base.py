@@ -1,0 +1,107 @@
+"""What a kind of storage implements, and the two that tenserve ships. See docs/extending.md."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from serving import plugins
+from serving.errors import unusable
+from serving.sources.storage import local_path, open_store, scheme
+
+MAX_FILES = 100_000
+
+
+class File(NamedTuple):
+    size: int
+    stamp: str  # Changes when the content does: a time or an ETag.
+
+
+class Source(Protocol):
+    """Built from a base path. Each method raises if it cannot tell: it never guesses `empty`."""
+
+    def children(self) -> list[str]:
+        """The names in the base path."""
+
+    def files(self, child: str) -> dict[str, File]:
+        """Every file below a child, by its relative path."""
+
+    def read(self, child: str, name: str) -> bytes: ...
+
+    def download(self, child: str, name: str, target: Path) -> None: ...
+
+
+class LocalSource:
+    def __init__(self, base_path: str) -> None:
+        self.root = local_path(base_path) or Path()
+
+    def children(self) -> list[str]:
+        return os.listdir(self.root)
+
+    def files(self, child: str) -> dict[str, File]:
+        files: dict[str, File] = {}
+        for name, file in self._walk(f"{self.root}/{child}", ""):
+            files[name] = file
+            if len(files) > MAX_FILES:
+                raise unusable(f"It has more than {MAX_FILES} files.")
+        return files
+
+    def _walk(self, folder: str, prefix: str) -> Iterator[tuple[str, File]]:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.is_dir():
+                    yield from self._walk(entry.path, f"{prefix}{entry.name}/")
+                elif entry.is_file():
+                    stat = entry.stat()
+                    yield prefix + entry.name, File(stat.st_size, str(stat.st_mtime_ns))
+
+    def read(self, child: str, name: str) -> bytes:
+        return (self.root / child / name).read_bytes()
+
+    def download(self, child: str, name: str, target: Path) -> None:
+        shutil.copyfile(self.root / child / name, target)
+
+
+class FsspecSource:
+    _STAMPS = ("ETag", "etag", "generation", "md5Hash", "mtime", "LastModified", "created")
+
+    def __init__(self, base_path: str) -> None:
+        self._url = base_path
+
+    def children(self) -> list[str]:
+        store, root = open_store(self._url)
+        names = (name.rstrip("/") for name in store.ls(root, detail=False))
+        return [name.rpartition("/")[2] for name in names if name != root]
+
+    def files(self, child: str) -> dict[str, File]:
+        store, root = open_store(self._url)
+        prefix = f"{root}/{child}/"
+        return {
+            path.removeprefix(prefix): File(
+                info["size"], str(next((info[key] for key in self._STAMPS if info.get(key)), ""))
+            )
+            for path, info in store.find(prefix[:-1], detail=True).items()
+            if path.startswith(prefix) and not path.endswith(("/", "_$folder$"))
+        }
+
+    def read(self, child: str, name: str) -> bytes:
+        store, root = open_store(self._url)
+        return bytes(store.cat_file(f"{root}/{child}/{name}"))
+
+    def download(self, child: str, name: str, target: Path) -> None:
+        store, root = open_store(self._url)
+        store.get_file(f"{root}/{child}/{name}", str(target))
+
+
+def open_source(base_path: str) -> Source:
+    kind = scheme(base_path)
+    if kind in plugins.installed("tenserve.sources"):
+        source: Source = plugins.load("tenserve.sources", kind)(base_path)
+        return source
+    return FsspecSource(base_path)
+
+
+def fingerprint(files: Mapping[str, File]) -> str:
+    return hashlib.sha256(repr(sorted((k, *v) for k, v in files.items())).encode()).hexdigest()[:20]

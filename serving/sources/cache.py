@@ -1,0 +1,106 @@
+"""A node's downloaded versions. Its replicas share the cache through file locks."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from serving.errors import Code, ServingError, unusable
+from serving.sources.base import File, Source, fingerprint, open_source
+from serving.sources.storage import local_path, private_folder
+
+_PARALLEL_DOWNLOADS = 8
+
+
+def _unchanged_files(source: Source, folder: str, expected: str) -> dict[str, File]:
+    files = source.files(folder)
+    if fingerprint(files) != expected:
+        raise ServingError(Code.ABORTED, "Its files changed while it was being loaded.")
+    return files
+
+
+@contextmanager
+def staged(base_path: str, folder: str, expected: str, cache: Path, limit: int) -> Iterator[Path]:
+    """A local folder that holds the version with the fingerprint `expected`."""
+    source = open_source(base_path)
+    if root := local_path(base_path):
+        if not (root / folder).exists():
+            raise unusable(
+                f"{root / folder} is not on the node {os.uname().nodename}. On a cluster, a base "
+                "path must be an object store, or a mount that every node has."
+            )
+        _unchanged_files(source, folder, expected)
+        yield root / folder
+        return
+    name = hashlib.sha256(f"{base_path}\n{folder}\n{expected}".encode()).hexdigest()[:32]
+    entry = private_folder(cache) / name
+    with _locked(entry.with_suffix(".lock"), fcntl.LOCK_SH):
+        with _locked(entry.with_suffix(".download"), fcntl.LOCK_EX):
+            if not entry.exists():
+                files = _unchanged_files(source, folder, expected)
+                evict(cache, limit - sum(file.size for file in files.values()))
+                _download(source, folder, files, entry)
+        os.utime(entry)
+        yield entry
+
+
+@contextmanager
+def _locked(path: Path, how: int) -> Iterator[None]:
+    while True:
+        with path.open("a") as file:
+            fcntl.flock(file, how)
+            # Whoever held it last may have deleted it, and then this lock guards nothing.
+            if os.fstat(file.fileno()).st_nlink:
+                yield
+                return
+
+
+def _download(source: Source, folder: str, files: dict[str, File], entry: Path) -> None:
+    partial = entry.with_suffix(".partial")
+
+    def fetch(name: str) -> None:
+        if {"", ".", ".."} & set(name.split("/")):
+            raise unusable(f"The name {name!r} points outside its version.")
+        if name not in folders:  # Some stores list a folder as an empty file.
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
+            source.download(folder, name, partial / name)
+            if (partial / name).stat().st_size != files[name].size:
+                raise ServingError(Code.DATA_LOSS, f"The download of {name} was cut short.")
+
+    folders = {str(parent) for name in files for parent in Path(name).parents}
+    shutil.rmtree(partial, ignore_errors=True)
+    pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
+    try:
+        list(pool.map(fetch, files))
+        _unchanged_files(source, folder, fingerprint(files))
+        partial.rename(entry)
+    finally:
+        pool.shutdown(cancel_futures=True)
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def evict(cache: Path, limit: int) -> None:
+    """Delete what no replica uses, oldest first, until the rest fits."""
+    entries = []
+    for lock in cache.glob("*.lock"):
+        with suppress(FileNotFoundError):
+            paths = [
+                path for each in cache.glob(f"{lock.stem}*") for path in (each, *each.rglob("*"))
+            ]
+            stats = [path.stat() for path in paths]
+            entries.append((max(s.st_mtime for s in stats), sum(s.st_size for s in stats), lock))
+    total = sum(size for _, size, _ in entries)
+    for _, size, lock in sorted(entries):
+        if total <= limit:
+            return
+        with suppress(BlockingIOError), _locked(lock, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            shutil.rmtree(lock.with_suffix(".partial"), ignore_errors=True)
+            with suppress(FileNotFoundError):
+                shutil.rmtree(lock.with_suffix("").rename(lock.with_suffix(".partial")))
+            lock.with_suffix(".download").unlink(missing_ok=True)
+            lock.unlink()
+            total -= size
