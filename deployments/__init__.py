@@ -1,0 +1,1 @@
+"""How tenserve runs on Ray."""

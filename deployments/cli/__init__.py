@@ -1,0 +1,1 @@
+"""The `tenserve` and `tensorflow_model_server` commands."""

@@ -1,0 +1,68 @@
+"""A private, trimmed Ray for one server: on loopback, with no outbound call."""
+
+import os
+import secrets
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from deployments.environment import RUN_FOLDER, WORKER_SETTINGS
+
+_MAX_LOG_FILES, _MAX_LOG_BYTES = 200, 100 << 20
+_REQUIRED = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Puts Ray's ports on loopback.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",
+    **WORKER_SETTINGS,
+}
+_DEFAULTS = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.2",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_worker_niceness": "0",
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_maximum_gcs_destroyed_actor_cached_count": "20",
+    "RAY_ROTATION_MAX_BYTES": str(5 << 20),
+    "RAY_ROTATION_BACKUP_COUNT": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TF_CPP_MIN_LOG_LEVEL": "2",  # Below that, a failing op logs the data that it failed on.
+}
+
+
+def prepare_environment(folder: Path, own_ray: bool) -> None:
+    """Before Ray is imported."""
+    paths = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths))
+    # Ray puts the working directory on each worker's path, where a user's serving.py would win.
+    os.chdir(folder)
+    # The terminal is for our lines alone.
+    log = os.open(folder / "ray.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(log, stream.fileno())
+    if own_ray:
+        for name in ("RAY_ADDRESS", "RAY_AUTH_TOKEN_PATH", "RAY_REDIS_ADDRESS"):
+            os.environ.pop(name, None)
+        private = {
+            RUN_FOLDER: str(folder),
+            "RAY_TMPDIR": str(folder),
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        }
+        os.environ.update(_DEFAULTS | dict(os.environ) | _REQUIRED | private)
+
+
+def trim_logs(folder: Path) -> None:
+    """Each replica that ever ran leaves files. The oldest go."""
+    with suppress(OSError):
+        paths = (path for path in folder.glob("session_latest/logs/**/*") if path.is_file())
+        newest_first = sorted(
+            ((p.stat().st_mtime, p.stat().st_size, p) for p in paths), reverse=True
+        )
+        room = _MAX_LOG_BYTES
+        for count, (_, size, path) in enumerate(newest_first):
+            if (room := room - size) < 0 or count >= _MAX_LOG_FILES:
+                os.truncate(path, 0)  # It may still be open.
+                path.unlink()
+        if (folder / "ray.log").stat().st_size > _MAX_LOG_BYTES // 10:
+            os.truncate(folder / "ray.log", 0)

@@ -1,0 +1,152 @@
+"""The two commands' arguments. Each subcommand imports what it needs, so that all start quickly."""
+
+import argparse
+import importlib
+import os
+import socket
+import sys
+import textwrap
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from deployments.logs import printable
+from serving.errors import ServingError, invalid
+
+# TensorFlow Serving's exit code for a server that cannot start.
+_CANNOT_START = 255
+
+
+def tenserve() -> int:
+    if sys.argv[1:2] == ["serve"]:
+        return _reporting(lambda: _serve(sys.argv[2:], drop_in=False), _CANNOT_START)
+    args = _parser().parse_args()
+    command = getattr(importlib.import_module(f"deployments.cli.{args.module}"), args.command)
+    return _reporting(lambda: int(command(args) or 0), 1)
+
+
+def tensorflow_model_server() -> int:
+    return _reporting(lambda: _serve(sys.argv[1:], drop_in=True), _CANNOT_START)
+
+
+def _reporting(command: Callable[[], int], failure: int) -> int:
+    try:
+        return command()
+    except (ServingError, OSError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return failure
+    except KeyboardInterrupt:
+        return 130
+
+
+def _serve(arguments: Sequence[str], drop_in: bool) -> int:
+    from deployments.cli.serve import serve
+    from serving.config import flags
+    from serving.config.server import ServerConfig
+
+    if {"--help", "-h"} & set(arguments):
+        for name, default, text in flags.table():
+            print(f"{name}={default}" if default else name)
+            print(
+                textwrap.fill(
+                    text.replace("`", ""), 96, initial_indent=" " * 6, subsequent_indent=" " * 6
+                )
+            )
+        return 0
+    if {"--version", "--version=true", "--version=1"} & set(arguments):
+        print(f"tenserve {version('tenserve')}\nTensorFlow Library: {version('tensorflow')}")
+        return 0
+    values, unknown = flags.parse([each for each in arguments if not each.startswith("--version=")])
+    if unknown and not drop_in:
+        raise invalid(unknown[0])
+    if drop_in:
+        everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+        values = {"host": everywhere, "rest_api_port": 0, "wait_for_models": True} | values
+    # In a container or on a cluster, a folder in this user's home would not last.
+    if "TENSERVE_IMAGE" not in os.environ and not values.get("ray_address"):
+        home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+        values.setdefault("state_dir", str(Path(home, "tenserve").absolute()))
+    return serve(ServerConfig.read(values), drop_in, [f"{each} It is skipped." for each in unknown])
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tenserve", description="TensorFlow Serving's APIs, on Ray Serve."
+    )
+    parser.add_argument("--version", action="version", version=f"tenserve {version('tenserve')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands.add_parser("serve", help="run a server (see `tenserve serve --help`)")
+
+    def command(name: str, module: str, text: str, *positional: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=text)
+        sub.set_defaults(module=module)
+        for each in positional:
+            sub.add_argument(each.rstrip("?*+"), nargs=each[-1] if each[-1] in "?*+" else None)
+        if module == "admin":
+            url = os.environ.get("TENSERVE_URL", "http://127.0.0.1:8501")
+            sub.add_argument(
+                "--url", default=url, help="the server's REST port (default: %(default)s)"
+            )
+            sub.add_argument(
+                "--token_file",
+                type=Path,
+                help="the admin token or an API key; a local server's is found unasked",
+            )
+            sub.add_argument("--json", action="store_true", help="print JSON")
+        return sub
+
+    command("check", "files", "validate a model config, and say what it would serve", "file")
+    command("convert", "files", "print a text proto config as YAML", "file")
+    publish = command(
+        "publish",
+        "files",
+        "copy an export into a base path as a new version",
+        "export",
+        "base_path",
+    )
+    publish.add_argument("--version", type=int, help="default: the next number")
+    publish.add_argument("--model_platform", default="tensorflow")
+    warmup = command(
+        "warmup", "files", "write an export's warmup file from REST bodies", "export", "requests+"
+    )
+    warmup.add_argument("--force", action="store_true", help="replace a warmup file")
+    for sub in (publish, warmup):
+        sub.add_argument("--saved_model_tags", default="serve")
+
+    command(
+        "status", "admin", "versions, labels, shares, and why anything is not serving", "model?"
+    )
+    command("history", "admin", "what was decided about a model, when and why", "model")
+    wait = command("wait", "admin", "exit with 0 once a version is available and answers", "model")
+    wait.add_argument("--timeout", type=float, default=600, help="seconds (default: %(default)s)")
+    wait.add_argument("--body", help="a predict body, or @FILE; default: made from the signature")
+    predict = command(
+        "predict", "admin", "send a body (JSON, @FILE or -), or print an example", "model", "body?"
+    )
+    predict.add_argument("--label")
+    label = command(
+        "label",
+        "admin",
+        "point a label at a version; with none, back at the config's",
+        "model",
+        "label",
+    )
+    label.add_argument("version", type=int, nargs="?")
+    split = command(
+        "split",
+        "admin",
+        "divide traffic, as in 1=80 2=20; with none, as the config does",
+        "model",
+        "shares*",
+    )
+    promote = command(
+        "promote", "admin", "make the candidate, or a given version, the serving one", "model"
+    )
+    rollback = command(
+        "rollback", "admin", "go back to the previous version, or a given one", "model"
+    )
+    for sub in (wait, predict, promote, rollback):
+        sub.add_argument("--version", type=int)
+    for sub in (label, split, promote, rollback):
+        sub.add_argument("--reason", default="", help="for the history")
+    return parser

@@ -1,0 +1,48 @@
+"""Mistakes that can be named before Ray is started."""
+
+import os
+import ssl
+
+from serving.config.settings import Listener, Settings, read_models
+from serving.errors import invalid, unusable
+from serving.lifecycle.fleet import Fleet
+from serving.lifecycle.manager import Manager
+from serving.sources.scan import explain_missing, explain_mistake
+from serving.sources.storage import check_installed, local_path
+
+
+def check_models(settings: Settings, patient: bool) -> None:
+    """Among several models, one bad path is only a warning, which the watcher gives."""
+    config, models = settings.config, read_models(settings.config)
+    Manager(settings, Fleet("")).check(models)
+    for model in models:
+        check_installed(model.base_path)
+    if (
+        config.model_config_file
+        or config.ray_address
+        or not (path := local_path(models[0].base_path))
+    ):
+        return
+    if mistake := explain_mistake(str(path), os.listdir(path) if path.is_dir() else ()):
+        raise unusable(mistake)
+    if not path.is_dir() and not patient:
+        raise unusable(explain_missing(str(path)))
+
+
+def check_tls(listener: Listener) -> None:
+    for flag, tls in (
+        ("ssl_config_file", listener.grpc_tls),
+        ("rest_ssl_config_file", listener.rest_tls),
+    ):
+        if tls is None:
+            continue
+        with open(os.memfd_create("pem"), "w") as file:
+            print(tls.server_key, tls.server_cert, sep="\n", file=file, flush=True)
+            try:
+                ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
+                    f"/proc/self/fd/{file.fileno()}", password=""
+                )
+            except ssl.SSLError as error:
+                raise invalid(
+                    f"--{flag}: server_key and server_cert are not a valid pair ({error.reason})."
+                ) from error

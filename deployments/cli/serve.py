@@ -1,0 +1,77 @@
+"""`tenserve serve`: check what can be checked at once, start the app, show its log, stop it."""
+
+import os
+import secrets
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from deployments import environment, logs, ports
+from deployments.cli import embedded
+from deployments.cli.preflight import check_models, check_tls
+from deployments.cli.supervise import Parent, supervise
+from deployments.logs import logger
+from serving.config.server import ServerConfig
+from serving.config.settings import read_settings
+from serving.errors import ServingError, describe
+
+
+def serve(config: ServerConfig, patient: bool, warnings: list[str]) -> int:
+    """`patient`: wait for a base path that is missing, as TensorFlow Serving does."""
+    logs.configure(config.log_format, os.fdopen(os.dup(sys.stderr.fileno()), "w"))
+    for warning in warnings:
+        logger.warning("%s", warning)
+    if not config.ray_address:
+        for listening in ports.bind_all(config).values():
+            listening.close()
+    folder = Path(tempfile.mkdtemp(prefix="", dir=environment.user_folder()))
+    leftovers, token = [folder], ""
+    if config.grpc_socket_path and not config.ray_address:
+        leftovers.append(Path(config.grpc_socket_path))
+    if config.rest_api_port and not config.admin_token_file:
+        token = secrets.token_urlsafe(32)
+        leftovers.append(environment.token_file(config.rest_api_port))
+        leftovers[-1].touch(0o600)
+        leftovers[-1].write_text(token + "\n")
+    return supervise(partial(_run, config, patient, folder, token), leftovers)
+
+
+def _run(
+    config: ServerConfig,
+    patient: bool,
+    folder: Path,
+    token: str,
+    parent: Parent,
+    end: Callable[[int], None],
+) -> None:
+    started, stop = threading.Event(), threading.Event()
+
+    def obey() -> None:
+        if parent.wait() and started.is_set():
+            stop.set()
+            threading.Timer(config.shutdown_timeout_seconds + 30, end, [0]).start()
+            parent.wait()  # A second signal does not wait for calls.
+        end(0)
+
+    threading.Thread(target=obey, daemon=True).start()
+    try:
+        # Here, and not before the fork, because reading a URL starts threads.
+        settings = read_settings(config)
+        check_tls(settings.listener)
+        check_models(settings, patient)
+        logger.info("Joining Ray" if config.ray_address else "Starting Ray")
+        embedded.prepare_environment(folder, not config.ray_address)
+        from deployments.cli import running  # Imports Ray, which reads the environment.
+
+        running.run(settings, folder, token, started, stop)
+        logger.info("Stopped")
+    except ServingError as error:
+        logger.error("%s", error)
+        end(255)
+    except Exception as error:
+        logger.error("%s", describe(error))
+        end(1)
+    end(0)

@@ -1,0 +1,33 @@
+"""Environment variables, and the private folder, of tenserve's processes."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from serving.sources.storage import private_folder
+
+# Set only where tenserve started its own Ray, which listens on loopback alone.
+RUN_FOLDER = "TENSERVE_RUN_FOLDER"
+
+# Read when a process imports Ray Serve or TensorFlow, so they are set from outside.
+WORKER_SETTINGS = {
+    "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+    "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
+    "RAY_SERVE_COLLECT_AUTOSCALING_METRICS_ON_HANDLE": "0",
+}
+
+
+def user_folder() -> Path:
+    """Short, because a Unix socket's path may have only 107 bytes."""
+    root = tempfile.gettempdir()
+    return private_folder(Path(root if len(root) < 12 else "/tmp", f"tenserve-{os.getuid()}"))
+
+
+def node_folder() -> Path:
+    """For sockets, locks and the cache."""
+    return Path(os.environ[RUN_FOLDER]) if RUN_FOLDER in os.environ else user_folder()
+
+
+def token_file(rest_port: int) -> Path:
+    return user_folder() / f"admin-token-{rest_port}"

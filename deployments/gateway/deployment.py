@@ -1,0 +1,136 @@
+"""The gateway as a Serve deployment: keeps in step with the watcher, and opens its own ports."""
+
+import asyncio
+import gc
+import logging
+from functools import partial
+from time import monotonic
+from typing import Any
+
+import ray
+
+from deployments import ports, worker
+from deployments.gateway import request_log
+from deployments.gateway.exchange import Context
+from deployments.gateway.grpc import Grpc
+from deployments.gateway.listener import Port
+from deployments.gateway.rest import Rest
+from deployments.gateway.router import Router
+from deployments.gateway.targets import Reach
+from serving.config.settings import Listener
+from serving.errors import Code, ServingError, describe
+from serving.lifecycle.table import GatewayReport
+from serving.protocol.addressing import ModelSpec
+from serving.protocol.messages import Method
+
+
+class Gateway:
+    async def __init__(  # type: ignore[misc]
+        self, watcher_app: str, name: str, listener: Listener, on_head: bool
+    ) -> None:
+        worker.prepare()
+        self._name, self._listener = name, listener
+        self._watcher = worker.connect(worker.WATCHER, watcher_app)
+        node = ray.get_runtime_context().get_node_id() if listener.config.local_lane else None
+        self._router = Router(Reach(node, partial(worker.connect, worker.REPLICA)), listener.config)
+        self._context = Context(listener, self._router, self._ask_watcher, on_head)
+        self._ports: list[Port] = []
+        self._problem = ""
+        self._stop = asyncio.Event()
+        self._serving = asyncio.create_task(self._serve())
+        self._tasks = [
+            asyncio.create_task(job()) for job in (self._sync_forever, self._flush_forever)
+        ]
+        gc.freeze()
+        gc.set_threshold(20_000, 20, 20)  # Calls make many short-lived objects, and few cycles.
+
+    async def _ask_watcher(self, method: str, *arguments: Any, seconds: float = 30) -> Any:
+        try:
+            answer = await asyncio.wait_for(
+                getattr(self._watcher, method).remote(*arguments), seconds
+            )
+        except Exception as error:
+            raise ServingError(
+                Code.UNAVAILABLE, "The watcher is away. Try again shortly."
+            ) from error
+        if isinstance(answer, ServingError):
+            raise answer
+        return answer
+
+    async def _sync_forever(self) -> None:
+        """Without the watcher, the last table stays in force."""
+        while True:
+            report = GatewayReport(
+                self._name, self._router.table.serial, bool(self._ports), self._problem
+            )
+            report.stopped = self._serving.done()
+            self._router.fill(report)
+            report.lines, self._context.lines = self._context.lines, []
+            try:
+                table, stop = await self._ask_watcher("sync", report, seconds=5)
+            except ServingError:
+                await asyncio.sleep(0.2)
+                continue
+            if table:
+                self._router.apply(table)
+            if stop:
+                self._stop.set()
+
+    async def _serve(self) -> None:
+        waits = self._listener.config.wait_for_models
+        while not self._ports and not self._stop.is_set():
+            if self._router.table.ready or (self._router.table.serial and not waits):
+                await self._open()
+            await asyncio.sleep(0.5 if self._problem else 0.02)
+        await self._stop.wait()
+        self._context.stopping = True
+        await asyncio.gather(*(port.close() for port in self._ports))
+        await self._flush()
+        self._ports = []
+
+    async def _open(self) -> None:
+        listener, rest, grpc = self._listener, Rest(self._context), Grpc(self._context)
+        apps = {"rest_api_port": (rest, listener.rest_tls), "port": (grpc, listener.grpc_tls)}
+        opened = []
+        try:
+            for flag, listening in ports.bind_all(listener.config).items():
+                app, tls = apps.get(flag, (grpc, None))
+                opened.append(Port(app, listening, listener, tls, app is grpc))
+            for port in opened:
+                await port.open()
+        except Exception as error:
+            self._problem = describe(error)
+            await asyncio.gather(*(port.close() for port in opened))
+        else:
+            self._ports, self._problem = opened, ""
+
+    async def _flush_forever(self) -> None:
+        while True:
+            await asyncio.sleep(request_log.FLUSH_SECONDS)
+            await asyncio.shield(self._flush())
+
+    async def _flush(self) -> None:
+        for problem in set(await self._router.request_log.flush()):
+            self._context.log(logging.ERROR, problem)
+
+    async def predict(
+        self, spec: ModelSpec, request: bytes, seconds: float
+    ) -> bytes | ServingError:
+        """For other Serve apps: see deployments.client."""
+        now = monotonic()
+        try:
+            reply, _ = await self._router.infer(
+                spec, Method.PREDICT, memoryview(request), b"", now, now + seconds, None
+            )
+        except ServingError as error:
+            return error
+        return reply.body
+
+    async def check_health(self) -> None:
+        for task in self._tasks:
+            if task.done():
+                task.result()
+
+    async def __del__(self) -> None:
+        self._stop.set()
+        await self._serving

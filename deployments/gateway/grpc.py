@@ -1,0 +1,183 @@
+"""TensorFlow Serving's gRPC services, as an ASGI app."""
+
+import asyncio
+from time import monotonic
+from typing import Any
+
+from deployments.gateway import grpc_extras
+from deployments.gateway.dispatcher import Receive
+from deployments.gateway.exchange import Context, Headers, Scope, Send, has_key
+from serving.config import model_file
+from serving.errors import Code, ServingError, invalid
+from serving.protocol import addressing, framing, protos, status
+from serving.protocol.addressing import ModelSpec
+from serving.protocol.messages import Method
+
+_PREDICTION, _MODELS = "/tensorflow.serving.PredictionService/", "/tensorflow.serving.ModelService/"
+_METHODS = {
+    f"{_PREDICTION}Predict": Method.PREDICT,
+    f"{_PREDICTION}Classify": Method.CLASSIFY,
+    f"{_PREDICTION}Regress": Method.REGRESS,
+    f"{_PREDICTION}MultiInference": Method.MULTI_INFERENCE,
+}
+_CONTENT_TYPE = (b"content-type", b"application/grpc")
+_OK = {"type": "http.response.trailers", "headers": [(b"grpc-status", b"0")]}
+_LOOPBACK = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
+_PROXY_HEADERS = (b"forwarded", b"via", b"x-forwarded-", b"x-real-ip", b"x-envoy-", b"l5d-")
+
+
+class Grpc:
+    def __init__(self, context: Context) -> None:
+        self._context, self._router, listener = context, context.router, context.listener
+        largest = listener.config.max_request_bytes
+        self._limit = listener.channel.get("max_receive_message_length", largest)
+        self._send_limit = listener.channel.get("max_send_message_length", 2**31 - 1)
+        self._keyed, self._logged = bool(listener.api_keys), listener.config.access_log
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return
+        started, headers = monotonic(), dict(scope["headers"])
+        extra, code, reply = [_CONTENT_TYPE], Code.OK, b""
+        try:
+            if scope["http_version"] != "2" or not headers.get(b"content-type", b"").startswith(
+                b"application/grpc"
+            ):
+                await _refuse_http(send)
+                return
+            if scope["path"] in grpc_extras.STREAMS:
+                await grpc_extras.stream(self._context, scope["path"], headers, receive, send)
+                return
+            try:
+                reply = await self._answer(scope, headers, receive, started, extra)
+            except ServingError as error:
+                extra, code = extra + framing.to_grpc(error), error.code
+                extra.append((b"grpc-accept-encoding", b"identity,gzip,deflate"))
+            if self._logged or b"x-request-id" in headers:
+                extra += self._context.finish(scope, headers, code.name, started)
+            await send(
+                {
+                    "type": "http.response.start",
+                    "status": 200,
+                    "headers": extra,
+                    "trailers": not code,
+                }
+            )
+            await send(
+                {"type": "http.response.body", "body": b"" if code else framing.grpc_frame(reply)}
+            )
+            if not code:
+                await send(_OK)
+        except OSError:
+            return  # The client left.
+
+    async def _answer(
+        self,
+        scope: Scope,
+        headers: Headers,
+        receive: Receive,
+        started: float,
+        extra: list[tuple[bytes, bytes]],
+    ) -> bytes:
+        path, router = scope["path"], self._router
+        method = _METHODS.get(path)
+        try:
+            if self._keyed and path != grpc_extras.HEALTH_CHECK:
+                self._context.check_key(headers)
+            body = await self._context.read_body(await receive(), receive, self._limit + 5)
+            message = framing.grpc_message(body)
+            if body[0]:
+                encoding = headers.get(b"grpc-encoding", b"")
+                message = memoryview(
+                    await asyncio.to_thread(framing.decompress, message, encoding, self._limit)
+                )
+            if method is None:
+                return await self._other(scope, headers, message)
+            timeout = headers.get(b"grpc-timeout")
+            deadline = started + (framing.grpc_timeout(timeout) if timeout else 1e9)
+            spec = addressing.of_request(method, message)
+        except ServingError as error:
+            if method is not None:
+                router.metrics.failed("", None, method, error.code)
+            raise
+        key = headers.get(b"x-routing-key", b"")
+        try:
+            reply, version = await router.infer(spec, method, message, key, started, deadline, None)
+        except asyncio.CancelledError:
+            # A client that reaches its deadline resets the stream, often just before we would.
+            code = Code.DEADLINE_EXCEEDED if deadline - monotonic() < 0.05 else Code.CANCELLED
+            router.metrics.failed(router.label(spec), None, method, code)
+            raise
+        if len(reply.body) > self._send_limit:
+            raise ServingError(
+                Code.RESOURCE_EXHAUSTED, "The reply is larger than max_send_message_length."
+            )
+        extra.append((b"x-model-version", b"%d" % version))
+        return reply.body
+
+    async def _other(self, scope: Scope, headers: Headers, message: memoryview) -> bytes:
+        path, table = scope["path"], self._router.table
+        if path == grpc_extras.HEALTH_CHECK:
+            return grpc_extras.check_health(self._context, message)
+        if path == f"{_MODELS}GetModelStatus":
+            request = protos.parse(protos.GetModelStatusRequest, message)
+            reply = status.status_reply(table.statuses(_spec(request)))
+        elif path == f"{_PREDICTION}GetModelMetadata":
+            request = protos.parse(protos.GetModelMetadataRequest, message)
+            if set(request.metadata_field) != {"signature_def"}:
+                raise invalid('metadata_field must be ["signature_def"].')
+            if not (spec := _spec(request)).name:
+                raise invalid("Missing ModelSpec: model_spec.name is empty.")
+            route = table.resolve_steadily(spec)
+            reply = status.metadata_reply(spec.name, route.version, route.signature_defs)
+        elif path == f"{_MODELS}HandleReloadConfigRequest":
+            reply = await self._reload(
+                scope, headers, protos.parse(protos.ReloadConfigRequest, message)
+            )
+        else:
+            raise ServingError(Code.UNIMPLEMENTED, f"There is no method {path[:200]}.")
+        return bytes(reply.SerializeToString())
+
+    async def _reload(self, scope: Scope, headers: Headers, request: Any) -> Any:
+        models, listener = model_file.from_proto(request.config), self._context.listener
+        trusted = has_key(headers, [listener.admin_token])
+        if not trusted and (listener.config.admin_token_file or not _is_local(scope, headers)):
+            raise ServingError(
+                Code.PERMISSION_DENIED,
+                "A reload can load code. Start the server with --admin_token_file, and send that "
+                "token as `authorization: Bearer TOKEN`.",
+            )
+        increases = await self._context.ask_watcher("reload", models, trusted, seconds=3600)
+        reply = protos.ReloadConfigResponse(status={})
+        for name in request.metric_names:
+            if name in increases:
+                reply.metric.add(name=name, int64_value_increase=increases[name])
+        return reply
+
+
+def _spec(request: Any) -> ModelSpec:
+    if not request.HasField("model_spec"):
+        raise invalid("Missing ModelSpec")
+    return addressing.from_proto(request.model_spec)
+
+
+def _is_local(scope: Scope, headers: Headers) -> bool:
+    client = scope.get("client")  # None on the Unix socket.
+    forwarded = any(name.startswith(_PROXY_HEADERS) for name in headers)
+    return not forwarded and (not client or client[0] in _LOOPBACK)
+
+
+async def _refuse_http(send: Send) -> None:
+    await send(
+        {
+            "type": "http.response.start",
+            "status": 415,
+            "headers": [(b"content-type", b"text/plain")],
+        }
+    )
+    await send(
+        {
+            "type": "http.response.body",
+            "body": b"This is the gRPC port. REST is on --rest_api_port.\n",
+        }
+    )

@@ -1,0 +1,132 @@
+"""Follows the routing table, and takes an inference call from its model spec to its reply."""
+
+import random
+from time import monotonic
+
+from deployments.gateway.dispatcher import Dispatcher, Receive
+from deployments.gateway.experiments import Experiments
+from deployments.gateway.metrics import Metrics
+from deployments.gateway.request_log import RequestLog
+from deployments.gateway.targets import Reach
+from serving.config.server import ServerConfig
+from serving.errors import Code, ServingError
+from serving.lifecycle.table import GatewayReport, ModelRoutes, Route, Table
+from serving.protocol.addressing import ModelSpec
+from serving.protocol.messages import LOG, NOT_HERE, NOT_RUN, REPLAY, Call, Reply
+
+
+class Router:
+    def __init__(self, reach: Reach, config: ServerConfig) -> None:
+        self._reach, self._config = reach, config
+        self.table = Table()
+        self.dispatchers: dict[str, Dispatcher] = {}
+        self.metrics, self.request_log = Metrics(), RequestLog()
+        self._experiments = Experiments(self.dispatchers)
+        # Specs whose calls need nothing but their dispatcher.
+        self._direct: dict[ModelSpec, Dispatcher] = {}
+
+    def apply(self, table: Table) -> None:
+        self.table, self._direct = table, {}
+        routes: dict[str, Route] = {}
+        for model in table.models.values():
+            tried = [model.experiment.route] if model.experiment else []
+            routes |= {route.instance: route for route in (*model.versions.values(), *tried)}
+        for instance, route in routes.items():
+            if instance not in self.dispatchers:
+                self.dispatchers[instance] = Dispatcher(route, self._reach, self._config)
+            elif route != self.dispatchers[instance].route:
+                self.dispatchers[instance].update(route)
+        for instance, dispatcher in self.dispatchers.items():
+            dispatcher.retired = instance not in routes
+        self._experiments.apply(table)
+
+    async def infer(
+        self,
+        spec: ModelSpec,
+        method: int,
+        body: memoryview,
+        key: bytes,
+        started: float,
+        deadline: float,
+        receive: Receive | None,
+    ) -> tuple[Reply, int]:
+        """The reply, which is a success, and the version that gave it."""
+        call, version, signature = Call(0, method, 0, 0.0, body), None, ""
+        try:
+            while True:
+                if dispatcher := self._direct.get(spec):
+                    route = dispatcher.route
+                    reply = await dispatcher.submit(call, started, deadline, receive)
+                else:
+                    reply, route = await self._route(spec, call, key, deadline, receive)
+                if reply.code not in (NOT_RUN, NOT_HERE):
+                    break
+                call.flags = REPLAY if reply.code == NOT_HERE else 0
+            version, signature = route.version, reply.signature
+            if reply.code:
+                code = Code(reply.code) if reply.code > 0 else Code.UNAVAILABLE
+                raise ServingError(code, reply.body.decode() or "The replica died during the call.")
+        except ServingError as error:
+            self.metrics.failed(self.label(spec), version, method, error.code, signature)
+            raise
+        self.metrics.succeeded(spec.name, version, method, reply, monotonic() - started)
+        return reply, version
+
+    def label(self, spec: ModelSpec) -> str:
+        """Names from requests never become labels."""
+        return spec.name if spec.name in self.table.models else ""
+
+    async def _route(
+        self, spec: ModelSpec, call: Call, key: bytes, deadline: float, receive: Receive | None
+    ) -> tuple[Reply, Route]:
+        route = self.table.resolve(spec, key)
+        model = self.table.models[spec.name]
+        if _is_plain(model):
+            self._direct[spec] = self.dispatchers[route.instance]
+        if model.logging and random.random() < model.logging.sampling_config.sampling_rate:
+            call.flags |= LOG
+        if (model.experiment or model.remember_calls) and route.version in (
+            model.default,
+            *model.shares,
+        ):
+            free = spec.version is None and spec.label is None
+            reply, route = await self._experiments.run(
+                spec.name, model, route, call, key if free else None, deadline
+            )
+        else:
+            reply = await self.dispatchers[route.instance].submit(
+                call, monotonic(), deadline, receive
+            )
+        if model.logging and reply.extra and reply.extra.log:
+            self.request_log.add(
+                model.logging.log_collector_config.filename_prefix, spec.name, reply.extra.log
+            )
+        return reply, route
+
+    def collect(self) -> None:
+        """Once a second or so, whether or not the watcher is there."""
+        now = monotonic()
+        for instance, dispatcher in list(self.dispatchers.items()):
+            if batching := dispatcher.route.batching:
+                self.metrics.waited(batching.pool_name, dispatcher.batch_waits)
+            dispatcher.batch_waits = []
+            dispatcher.targets.tidy(now)
+            if dispatcher.retired and not (dispatcher.queue or dispatcher.running):
+                self.dispatchers.pop(instance).targets.close()
+        self.metrics.collect(self.table)
+
+    def fill(self, report: GatewayReport) -> None:
+        self.collect()
+        for instance, dispatcher in self.dispatchers.items():
+            calls = len(dispatcher.queue) + dispatcher.running
+            if peak := calls if dispatcher.retired else max(calls, dispatcher.peak):
+                report.load[instance] = peak
+            if dispatcher.lost_calls:
+                report.lost.add(instance)
+            dispatcher.peak, dispatcher.lost_calls = 0, False
+        report.traffic, self.metrics.traffic = self.metrics.traffic, {}
+        report.evidence, self._experiments.evidence = self._experiments.evidence, {}
+
+
+def _is_plain(model: ModelRoutes) -> bool:
+    return not (model.shares or model.experiment or model.remember_calls or model.logging)

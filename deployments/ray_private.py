@@ -1,0 +1,97 @@
+"""Every private name of Ray that tenserve uses."""
+
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from ray import serve
+from ray._private import node, worker
+from ray.experimental import internal_kv
+from ray.serve._private import replica
+from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
+
+_KV_NAMESPACE = b"tenserve"
+
+
+def kv_get(key: str) -> bytes | None:
+    return internal_kv._internal_kv_get(key, namespace=_KV_NAMESPACE)
+
+
+def kv_put(key: str, value: bytes) -> None:
+    internal_kv._internal_kv_put(key, value, namespace=_KV_NAMESPACE)
+
+
+def kv_delete(key: str) -> None:
+    internal_kv._internal_kv_del(key, namespace=_KV_NAMESPACE)
+
+
+def keep_replicas(deployment: Any) -> Any:
+    """Without a fixed version, deploying again to change the replica count restarts them all."""
+    return deployment.options(_internal=True, version="1")
+
+
+def delete_app(name: str) -> None:
+    serve.delete(name, _blocking=False)
+
+
+def init_without_helpers(**options: Any) -> None:
+    """`ray.init`, less three processes that one node does not need.
+
+    One is the dashboard, which asks cloud metadata addresses who it runs on even when it is off.
+    """
+    with (
+        patch.object(node.Node, "start_api_server"),
+        patch.object(node.Node, "start_monitor"),
+        patch.object(node.Node, "start_log_monitor"),
+    ):
+        ray.init(**options)
+
+
+def core_is_alive() -> bool:
+    processes = worker._global_node.all_processes
+    return all(processes[kind][0].process.poll() is None for kind in ("raylet", "gcs_server"))
+
+
+def bind_handles_to_loopback() -> None:
+    """Each Serve replica opens a gRPC port on all interfaces, just after its constructor."""
+    add_port = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
+
+
+def node_gpus() -> list[str]:
+    """The GPUs that this node's Ray was given, as CUDA names them."""
+    given = worker.global_worker.original_visible_accelerator_ids.get("GPU")
+    here = ray.get_runtime_context().get_node_id()
+    count = int(next(n["Resources"].get("GPU", 0) for n in ray.nodes() if n["NodeID"] == here))
+    return list(map(str, given or range(count)))[:count]
+
+
+class NamedReplicaRouter(RequestRouter):
+    """Sends a handle call to the replica named in its session id, or to any if that is gone.
+
+    The gateway knows each replica's load from both lanes, and must know who has each message.
+    """
+
+    async def choose_replicas(
+        self,
+        candidate_replicas: list[RunningReplica],
+        pending_request: PendingRequest | None = None,
+    ) -> list[list[RunningReplica]]:
+        name = None
+        if pending_request:
+            name = pending_request.metadata.session_id
+            pending_request.routing_context.should_backoff = True
+        named = [each for each in candidate_replicas if each.replica_id.unique_id == name]
+        return [named or candidate_replicas]
+
+
+def unchecked_handle(deployment: str, app: str) -> Any:
+    return serve.get_deployment_handle(
+        deployment, app, _check_exists=False, _record_telemetry=False
+    )
+
+
+def run_apps(targets: list[Any]) -> None:
+    serve.run_many(
+        targets, wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
+    )

@@ -1,0 +1,1 @@
+"""Polls storage, and starts and stops replicas and gateways. Never on the request path."""

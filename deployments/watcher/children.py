@@ -1,0 +1,157 @@
+"""Makes Serve run the watcher's child apps: one for each host, and one for each gateway."""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import serve
+
+from deployments import ray_private, worker
+from deployments.environment import RUN_FOLDER, WORKER_SETTINGS
+from deployments.gateway.deployment import Gateway
+from deployments.replica.deployment import Replica
+from serving.config.settings import Listener, Settings
+from serving.engine.loading import Staging
+from serving.lifecycle.state import Host
+
+_CRASH = "Its process died while loading: a crash in native code, or too little memory."
+
+
+@dataclass(frozen=True)
+class Child:
+    replicas: int
+    build: Callable[[], Any]
+
+
+AS_IT_IS = Child(0, object)  # Neither deployed nor deleted.
+
+
+@dataclass(frozen=True)
+class Observed:
+    apps: set[str]
+    crashed: dict[str, str]
+    nodes: set[str]
+    gpus: int
+
+
+def _actor_options(**options: Any) -> dict[str, Any]:
+    given = {key: value for key, value in options.items() if value}
+    if RUN_FOLDER in os.environ:
+        return {"num_cpus": 0, **given}
+    # A child that names its own runtime_env loses its parent's, so this repeats it.
+    inherited = dict(ray.get_runtime_context().runtime_env)
+    variables = inherited.get("env_vars", {}) | WORKER_SETTINGS
+    return {"num_cpus": 0, **given, "runtime_env": inherited | {"env_vars": variables}}
+
+
+def host_child(app: str, host: Host, settings: Settings) -> Child:
+    config, asked = settings.config, host.resources
+    copy = replace(host, specs={} if host.shared else dict(host.specs), replicas={})
+
+    def build() -> Any:
+        cache = Path(config.cache_dir) / "tenserve" if config.cache_dir else None
+        staging = Staging(cache, config.cache_bytes, config.enable_per_model_batching_parameters)
+        options = worker.OPTIONS | {
+            "name": worker.REPLICA,
+            "num_replicas": copy.count,
+            "max_constructor_retry_count": 1,  # The manager retries, on TensorFlow Serving's terms.
+            # A frozen replica is routed around by its lease. Killing one loses its state.
+            "health_check_timeout_s": 600 if host.stateful else 10,
+            "graceful_shutdown_timeout_s": 25,
+            "request_router_config": {"request_router_class": ray_private.NamedReplicaRouter},
+            "ray_actor_options": _actor_options(
+                num_cpus=asked.cpus,
+                num_gpus=asked.gpus,
+                memory=asked.memory,
+                accelerator_type=asked.accelerator_type,
+            ),
+        }
+        return ray_private.keep_replicas(serve.deployment(Replica, **options)).bind(
+            app, copy, staging
+        )
+
+    return Child(host.count, build)
+
+
+def gateway_name(prefix: str, listener: Listener, node: str) -> str:
+    return f"{prefix}-.gateway-{node[:8]}-{hashlib.sha256(repr(listener).encode()).hexdigest()[:8]}"
+
+
+def gateway_child(app: str, name: str, listener: Listener, node: str, on_head: bool) -> Child:
+    def build() -> Any:
+        options = worker.OPTIONS | {
+            "name": worker.GATEWAY,
+            "graceful_shutdown_timeout_s": listener.config.shutdown_timeout_seconds + 5,
+            "ray_actor_options": _actor_options(label_selector={"ray.io/node-id": node}),
+        }
+        return ray_private.keep_replicas(serve.deployment(Gateway, **options)).bind(
+            app, name, listener, on_head
+        )
+
+    return Child(1, build)
+
+
+class Children:
+    """Its methods block, on Serve's controller."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = f"{prefix}-"
+        self._deployed: dict[str, int] = {}
+
+    def deploy(self, wanted: dict[str, Child]) -> None:
+        changed = {
+            name: child
+            for name, child in wanted.items()
+            if child.replicas not in (0, self._deployed.get(name))
+        }
+        if changed:
+            logs = worker.OPTIONS["logging_config"]
+            targets = [
+                serve.RunTarget(child.build(), name, None, logs) for name, child in changed.items()
+            ]
+            ray_private.run_apps(targets)
+            self._deployed |= {name: child.replicas for name, child in changed.items()}
+        for name in self._deployed.keys() - wanted.keys():
+            ray_private.delete_app(name)
+            del self._deployed[name]
+
+    def remove_all(self) -> None:
+        """Gateways first, so that the calls they accepted still find their replicas."""
+        hosts = {
+            name: AS_IT_IS
+            for name in self.observe().apps
+            if not name.startswith(f"{self._prefix}.")
+        }
+        self.deploy(hosts)
+        while self.observe().apps - hosts.keys():
+            time.sleep(0.2)
+        self.deploy({})
+
+    def observe(self) -> Observed:
+        apps = {
+            name: app
+            for name, app in serve.status().applications.items()
+            if name.startswith(self._prefix)
+        }
+        # An app that this watcher did not deploy is a forerunner's: deployed again, or deleted.
+        self._deployed = {
+            n: self._deployed.get(n, -1) for n, app in apps.items() if app.status != "DELETING"
+        }
+        crashed = {
+            name: _reason(app) for name, app in apps.items() if app.status == "DEPLOY_FAILED"
+        }
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        gpus = sum(int(node["Resources"].get("GPU", 0)) for node in nodes)
+        return Observed(set(apps), crashed, {node["NodeID"] for node in nodes}, gpus)
+
+
+def _reason(app: Any) -> str:
+    text = " ".join([app.message, *(each.message for each in app.deployments.values())]).strip()
+    return (
+        _CRASH if "ActorDiedError" in text or "actor died" in text else text.splitlines()[-1][:1000]
+    )

@@ -1,0 +1,241 @@
+"""The watcher's loops: observe, let the manager decide, remember, publish, act."""
+
+import asyncio
+import copy
+import logging
+import pickle
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+import ray
+
+from deployments.watcher import children, memory
+from deployments.watcher.children import Child, Children
+from deployments.watcher.memory import Memory
+from deployments.watcher.pollers import MODELS_PER_RECHECK, POLL_DEADLINE_SECONDS, Poller
+from deployments.watcher.telemetry import Log, Traffic
+from serving.errors import Code, ServingError, describe
+from serving.lifecycle import decisions
+from serving.lifecycle.manager import Line
+from serving.lifecycle.record import Record
+from serving.lifecycle.state import Listing, Phase
+from serving.lifecycle.table import Table
+from serving.sources.records import write_record
+
+_TICK_SECONDS = 0.5
+_QUIET_OBSERVE_SECONDS = 5.0
+# A gateway outlives its node's last replica by this long, so that a swap does not close it.
+_GATEWAY_LINGER_SECONDS = 20.0
+
+
+class Control:
+    def __init__(self, app: str, state: Memory, apps: Children, log: Log) -> None:
+        self._app, self._memory, self._children, self._log = app, state, apps, log
+        self.manager, self.traffic = state.manager, Traffic()
+        self.table: Table = self.manager.table  # Remembered already, so safe to show.
+        self.pollers: dict[str, Poller] = {}
+        self.head = ray.get_runtime_context().get_node_id()
+        self._nodes = {self.head: 0.0}  # When each last held a replica.
+        self._alive: set[str] | None = None
+        self._loop = asyncio.get_running_loop()
+        self._wake, self._act, self._published = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._wanted: dict[str, Child] = {}
+        self._remembered: object = None
+        self._saving: dict[str, asyncio.Task[None]] = {}
+        self._deciding = asyncio.Lock()
+        self._ticks = 0
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    async def next_table(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._published.wait(), seconds)
+
+    def interrupt(self) -> None:
+        """End every wait in `next_table`."""
+        self._published.set()
+        self._published = asyncio.Event()
+
+    async def settled(self) -> None:
+        """Wait, briefly, until every gateway routes by the present state."""
+        ticks, deadline = self._ticks, time.time() + 5
+        while time.time() < deadline:
+            if self._ticks < ticks + 2:
+                self.wake()
+            elif self.manager.fleet.has_table(self.table.serial):
+                return
+            await asyncio.sleep(0.01)
+
+    def gateway_name(self, node: str) -> str:
+        return children.gateway_name(
+            self.manager.fleet.prefix, self.manager.settings.listener, node
+        )
+
+    async def tick_forever(self) -> None:
+        last = 0.0
+        while True:
+            self._wake.clear()
+            now = time.time()
+            if now - last > 4 * _TICK_SECONDS:
+                self.manager.fleet.renew_leases(now)
+            last = now
+            await self._tick(now)
+            self._ticks += 1
+            await asyncio.sleep(
+                min(0.02 + 3 * (time.time() - now), _TICK_SECONDS)
+            )  # Gather a burst.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), _TICK_SECONDS)
+
+    async def _tick(self, now: float) -> None:
+        manager = self.manager
+        if manager.tick(now):
+            self.traffic.note_defaults(manager, now)
+        self._log.add(manager.lines)
+        manager.lines.clear()
+        self._update_pollers(now)
+        for name in manager.to_save - self._saving.keys():
+            manager.to_save.discard(name)
+            self._saving[name] = asyncio.create_task(self._save(name))
+        wanted, table = self._wanted_apps(now), manager.table
+        shape = (
+            table.serial,
+            manager.generation,
+            {name: child.replicas for name, child in wanted.items()},
+        )
+        if shape != self._remembered:
+            # Before anyone acts on it, so that the next watcher knows of whatever was done.
+            await asyncio.to_thread(memory.store, self._app, pickle.dumps(self._memory))
+            self._remembered, self._wanted = shape, wanted
+            self._act.set()
+        if table is not self.table:
+            self.table = table
+            self.interrupt()
+
+    def _update_pollers(self, now: float) -> None:
+        manager = self.manager
+        for name, poller in list(self.pollers.items()):
+            model = manager.models.get(name)
+            if not model or model.removed or poller.key != (model.config.base_path, model.options):
+                self.pollers.pop(name).stop()
+            elif (
+                now - (poller.polling_since or now) > POLL_DEADLINE_SECONDS
+                and not model.listing.problem
+            ):
+                problem = f"Its storage has not answered for {POLL_DEADLINE_SECONDS:g} s."
+                manager.hear_listing(
+                    name, poller.key[0], replace(model.listing, problem=problem), None
+                )
+        for name, model in manager.models.items():
+            if not model.removed and name not in self.pollers:
+                args = model.config, model.options, manager.settings.config
+                self.pollers[name] = Poller(*args, manager.interest(name), self._told)
+        for name in (manager.stepped | manager.to_scan) & self.pollers.keys():
+            poller = self.pollers[name]
+            poller.interest = manager.interest(name)
+            poller.recheck_every = 1 + len(self.pollers) // MODELS_PER_RECHECK
+            if name in manager.to_scan:
+                poller.poke()
+        manager.to_scan.clear()
+
+    def _told(self, poller: Poller, listing: Listing, record: Record | None) -> None:
+        def hear() -> None:
+            if self.pollers.get(poller.name) is poller:
+                self.manager.hear_listing(poller.name, poller.key[0], listing, record)
+                self.wake()
+
+        self._loop.call_soon_threadsafe(hear)
+
+    async def _write(self, name: str, record: Record) -> None:
+        if (poller := self.pollers.get(name)) and poller.record_url:
+            try:
+                await asyncio.to_thread(write_record, poller.record_url, record)
+            except Exception as error:  # Each store has its own.
+                raise ServingError(
+                    Code.UNAVAILABLE, f"Cannot write to --state_dir: {describe(error)}"
+                ) from error
+
+    async def _save(self, name: str) -> None:
+        try:
+            async with self._deciding:
+                if (model := self.manager.models.get(name)) and model.record:
+                    await self._write(name, copy.deepcopy(model.record))
+        except ServingError as error:
+            self._log.add([Line(logging.ERROR, f"{name}: {error}", {"model": name})])
+            await asyncio.sleep(10)
+            self.manager.to_save.add(name)
+        del self._saving[name]
+
+    def is_saved(self) -> bool:
+        return not (self._saving or self.manager.to_save)
+
+    async def decide(self, name: str, decision: decisions.Decision) -> None:
+        """Stored first, so that nothing is done that a restart would forget."""
+        async with self._deciding:
+            model, now = self.manager.models[name], time.time()
+            decision = decisions.complete(model, decision)
+            assert model.record
+            draft = copy.deepcopy(model.record)
+            decisions.apply(model, draft, decision, now)
+            await self._write(name, draft)
+            model.record = draft
+            self._log.add(
+                [Line(logging.INFO, f"{name}: {draft.history[-1].what}", {"model": name})]
+            )
+            self.manager.touch(name)
+        await self.settled()
+
+    def _wanted_apps(self, now: float) -> dict[str, Child]:
+        fleet, settings = self.manager.fleet, self.manager.settings
+        self._nodes |= dict.fromkeys({self.head, *fleet.nodes_in_use()}, now)
+        self._nodes = {
+            node: at
+            for node, at in self._nodes.items()
+            if now - at < _GATEWAY_LINGER_SECONDS and (self._alive is None or node in self._alive)
+        }
+        wanted = {
+            name: children.host_child(self._app, host, settings)
+            for name, host in fleet.hosts.items()
+        }
+        for node in self._nodes:
+            name = self.gateway_name(node)
+            wanted[name] = children.gateway_child(
+                self._app, name, settings.listener, node, node == self.head
+            )
+            if name not in fleet.gateways:
+                # Gateways with other settings keep the ports until their successor is up.
+                older = name.rpartition("-")[0]
+                wanted |= {
+                    app: children.AS_IT_IS for app in fleet.apps - {name} if app.startswith(older)
+                }
+        return wanted
+
+    async def act_forever(self) -> None:
+        """Apart from the tick, because Serve's controller may be away."""
+        manager = self.manager
+        await self._act.wait()
+        while True:
+            self._act.clear()
+            try:
+                await asyncio.to_thread(self._children.deploy, self._wanted)
+                seen = await asyncio.to_thread(self._children.observe)
+            except Exception as error:
+                self._log.add(
+                    [Line(logging.WARNING, f"Serve's controller is away: {describe(error)}", {})]
+                )
+                await asyncio.sleep(2)
+                continue
+            self._alive = seen.nodes
+            manager.hear_cluster(seen.apps, seen.crashed, seen.gpus, time.time())
+            instances = (
+                each for model in manager.models.values() for each in model.instances.values()
+            )
+            moving = seen.apps != self._wanted.keys() or any(
+                each.phase is not Phase.READY for each in instances
+            )
+            with suppress(TimeoutError):
+                await asyncio.wait_for(
+                    self._act.wait(), _TICK_SECONDS if moving else _QUIET_OBSERVE_SECONDS
+                )

@@ -1,0 +1,135 @@
+"""What the watcher keeps for people to look at: the log, recent traffic and its own metrics."""
+
+import logging
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from serving.lifecycle import explain
+from serving.lifecycle.manager import Line, Manager
+from serving.lifecycle.record import Tally, quantile
+from serving.metrics import Histogram, Numbers, render
+
+logger = logging.getLogger("tenserve")
+POINT_SECONDS, POINTS = 2, 90
+_MAX_LINES = 100_000
+
+
+class Log:
+    """Goes to the watcher's own log, and waits here for the command that started the server."""
+
+    def __init__(self) -> None:
+        self._unread: deque[Line] = deque(maxlen=1000)
+
+    def add(self, lines: Iterable[Line]) -> None:
+        for line in lines:
+            self._unread.append(line)
+            logger.log(line.level, "%s", line.text, extra={"fields": line.fields})
+
+    def take(self) -> list[Line]:
+        lines, self._unread = list(self._unread), deque(maxlen=_MAX_LINES)
+        return lines
+
+
+class Traffic:
+    """The last few minutes of calls, by model and version."""
+
+    def __init__(self) -> None:
+        self._points: dict[int, dict[str, dict[int, Tally]]] = {}
+        self._swaps: dict[str, deque[tuple[float, int | None]]] = {}
+
+    def add(self, traffic: Mapping[tuple[str, int], Tally], now: float) -> None:
+        slot = int(now // POINT_SECONDS)
+        for (model, version), tally in traffic.items():
+            self._points.setdefault(slot, {}).setdefault(model, {}).setdefault(
+                version, Tally()
+            ).add(tally)
+        self._points = {at: point for at, point in self._points.items() if at > slot - POINTS}
+
+    def note_defaults(self, manager: Manager, now: float) -> None:
+        self._swaps = {name: self._swaps.get(name) or deque(maxlen=10) for name in manager.models}
+        for name, swaps in self._swaps.items():
+            if not swaps or swaps[-1][1] != manager.models[name].default:
+                swaps.append((now, manager.models[name].default))
+
+    def view(self, model: str, now: float) -> dict[str, Any]:
+        points = [
+            {
+                "at": slot * POINT_SECONDS,
+                "version": version,
+                "rate": tally.calls / POINT_SECONDS,
+                "error_rate": tally.errors / POINT_SECONDS,
+                "p99_ms": round(quantile(tally.times, 0.99) * 1e3, 3),
+            }
+            for slot, point in self._points.items()
+            if slot < now // POINT_SECONDS  # The present one is still filling.
+            for version, tally in point.get(model, {}).items()
+        ]
+        swaps = [{"at": at, "version": v} for at, v in self._swaps.get(model, ()) if v is not None]
+        return {"traffic": points, "swaps": swaps}
+
+
+def metrics(
+    manager: Manager, listed_at: Mapping[str, float], rejected_reloads: int, now: float
+) -> bytes:
+    attempts = Numbers(
+        ":tensorflow:cc:saved_model:load_attempt_count", "Loads tried.", "model_path", "status"
+    )
+    latency = Numbers(
+        ":tensorflow:cc:saved_model:load_latency", "Microseconds spent loading.", "model_path"
+    )
+    attempts.series = dict(manager.loads.items())
+    latency.series = {(path,): micros for path, micros in manager.load_micros.items()}
+    warmup = Histogram(
+        ":tensorflow:serving:model_warmup_latency",
+        "Microseconds spent warming.",
+        "model_path",
+        "status",
+    )
+    texts = {
+        "load_seconds": "Time that the version took to load.",
+        "warmup_seconds": "Time that the version took to warm.",
+        "memory_bytes": "Resident memory of its replicas. Versions that share one split it.",
+        "replicas": "Replicas that hold the version.",
+    }
+    gauges = [
+        Numbers(f"tenserve_version_{k}", text, "model_name", "version", gauge=True)
+        for k, text in texts.items()
+    ]
+    stale = Numbers(
+        "tenserve_storage_staleness_seconds",
+        "Time since the base path was listed.",
+        "model_name",
+        gauge=True,
+    )
+    available = Numbers(
+        "tenserve_available_versions", "Versions that are serving.", "model_name", gauge=True
+    )
+    failed = Numbers(
+        "tenserve_failed_versions", "Wanted versions that cannot load.", "model_name", gauge=True
+    )
+    for name, at in listed_at.items():
+        model = manager.models[name]
+        stale.add((name,), now - at)
+        available.add((name,), len(model.serving))
+        failed.add((name,), sum(bool(model.problem(version)) for version in model.aspired))
+        for version, instance in model.serving.items():
+            assert instance.info
+            host = manager.fleet.hosts.get(instance.host or "")
+            memory = (
+                sum(replica.memory for replica in host.replicas.values()) / len(host.specs)
+                if host
+                else 0
+            )
+            values = (
+                instance.info.load_seconds,
+                instance.info.warmup_seconds,
+                memory,
+                len(manager.fleet.holders(instance)),
+            )
+            for gauge, value in zip(gauges, values, strict=True):
+                gauge.add((name, str(version)), value)
+            warmup.add((explain.path(instance.spec), "OK"), [instance.info.warmup_seconds * 1e6])
+    rejected = Numbers("tenserve_rejected_reloads_total", "Config changes that were refused.")
+    rejected.add((), rejected_reloads)
+    return render([attempts, latency, warmup, *gauges, stale, available, failed, rejected])
