@@ -14,7 +14,8 @@ _KV_NAMESPACE = b"tenserve"
 
 
 def kv_get(key: str) -> bytes | None:
-    return internal_kv._internal_kv_get(key, namespace=_KV_NAMESPACE)
+    value: bytes | None = internal_kv._internal_kv_get(key, namespace=_KV_NAMESPACE)
+    return value
 
 
 def kv_put(key: str, value: bytes) -> None:
@@ -66,7 +67,7 @@ def node_gpus() -> list[str]:
     return list(map(str, given or range(count)))[:count]
 
 
-class NamedReplicaRouter(RequestRouter):
+class NamedReplicaRouter(RequestRouter):  # type: ignore[misc]
     """Sends a handle call to the replica named in its session id, or to any if that is gone.
 
     The gateway knows each replica's load from both lanes, and must know who has each message.

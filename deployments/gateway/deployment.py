@@ -21,7 +21,7 @@ from serving.config.settings import Listener
 from serving.errors import Code, ServingError, describe
 from serving.lifecycle.table import GatewayReport
 from serving.protocol.addressing import ModelSpec
-from serving.protocol.messages import Method
+from serving.protocol.messages import Call, Method
 
 
 class Gateway:
@@ -117,13 +117,14 @@ class Gateway:
         self, spec: ModelSpec, request: bytes, seconds: float
     ) -> bytes | ServingError:
         """For other Serve apps: see deployments.client."""
-        now = monotonic()
+        router, now = self._router, monotonic()
+        call = Call(0, Method.PREDICT, 0, 0.0, memoryview(request))
+        reply = await router.submit(spec, call, b"", now, now + seconds, None)
         try:
-            reply, _ = await self._router.infer(
-                spec, Method.PREDICT, memoryview(request), b"", now, now + seconds, None
-            )
+            reply = await router.recover(spec, call, b"", now + seconds, reply)
         except ServingError as error:
             return error
+        router.metrics.succeeded(spec.name, call.method, reply, monotonic() - now)
         return reply.body
 
     async def check_health(self) -> None:

@@ -1,17 +1,30 @@
 """One version's queue at one gateway. What queued while the lanes were busy goes as one message."""
 
 import asyncio
+import math
+from asyncio import Future
 from collections import deque
 from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any
+
+import msgspec
 
 from deployments.gateway.lanes import Lane
 from deployments.gateway.targets import PATIENCE_SECONDS, Reach, Targets
 from serving.config.server import ServerConfig
 from serving.errors import Code, ServingError
 from serving.lifecycle.table import Route
-from serving.protocol.messages import NOT_HERE, NOT_REPLAYED, NOT_RUN, REPLAY, Call, Message, Reply
+from serving.protocol.messages import (
+    NOT_HERE,
+    NOT_REPLAYED,
+    NOT_RUN,
+    REPLAY,
+    Batching,
+    Call,
+    Message,
+    Reply,
+)
 
 Receive = Callable[[], Awaitable[Any]]
 _SWEEP_SECONDS = 0.01
@@ -24,19 +37,13 @@ _MAX_WAIT_SECONDS = 900.0
 _LOST = b"The replica died. The call was not tried again: it writes state, or had been tried twice."
 
 
-class Pending:
-    __slots__ = ("call", "deadline", "future", "queued_at", "receive", "retried")
-
-    def __init__(
-        self,
-        call: Call,
-        future: asyncio.Future[Reply],
-        now: float,
-        deadline: float,
-        receive: Receive | None,
-    ) -> None:
-        self.call, self.future, self.queued_at, self.deadline = call, future, now, deadline
-        self.receive, self.retried = receive, False
+class Pending(msgspec.Struct):
+    call: Call
+    future: Future[Reply]
+    queued_at: float
+    deadline: float
+    receive: Receive | None
+    retried: bool = False
 
     def end(self, code: int, text: bytes = b"") -> None:
         if not self.future.done():
@@ -57,135 +64,158 @@ class Dispatcher:
         self.running = self.peak = 0
         self.retired = self.lost_calls = False
         self.batch_waits: list[float] = []
-        self._config = config
+        self._config, self._max_bytes = config, config.max_queued_bytes
         self._loop = asyncio.get_running_loop()
         self._bytes = 0
         self._seconds_per_call = PATIENCE_SECONDS / 2
         self._rows_per_call = 1.0
         self._alone_until = 0.0
-        self._crowded = self._scheduled = self._sweeping = self._measured = False
+        self._calls_per_message = 1
+        self._weight = 1.0  # Of the next measurement.
+        self._held = 0  # The size of the batch that is being waited for.
+        self._crowded = self._sweeping = False
         self.update(route)
 
     def update(self, route: Route) -> None:
         self.route = route
+        self._held = 0
+        self._set_room()
         self.targets.update(route)
         self._dispatch()
 
     def submit(
         self, call: Call, now: float, deadline: float, receive: Receive | None
-    ) -> asyncio.Future[Reply]:
-        queued, size = len(self.queue), len(call.body)
-        if queued:
-            self._check_room(queued, size)
-        future = self._loop.create_future()
-        self.queue.append(Pending(call, future, now, deadline, receive))
-        self._bytes += size
-        if queued + self.running >= self.peak:
-            self.peak = queued + self.running + 1
-        if not (self._crowded or self.running or queued):
+    ) -> Future[Reply]:
+        queue = self.queue
+        self._bytes += len(call.body)
+        if len(queue) >= self._room or self._bytes > self._max_bytes:
+            self._check_room(len(call.body))
+        future: Future[Reply] = Future(loop=self._loop)
+        queue.append(Pending(call, future, now, deadline, receive))
+        if len(queue) == 1:
+            if self._crowded or self.running:
+                self._loop.call_soon(self._dispatch)  # The calls that arrived with it join it.
+            else:
+                self._dispatch()
+            if not self._sweeping:
+                self._sweeping = True
+                self._loop.call_later(_SWEEP_SECONDS, self._sweep)
+        elif self._held and len(queue) >= self._held:
             self._dispatch()
-        elif not self._scheduled:
-            # Let the calls that arrived with this one join it.
-            self._scheduled = True
-            self._loop.call_soon(self._dispatch)
-        if not self._sweeping:
-            self._sweeping = True
-            self._loop.call_later(_SWEEP_SECONDS, self._sweep)
         return future
 
     def is_behind(self) -> bool:
         return bool(self.queue) and monotonic() - self.queue[0].queued_at > PATIENCE_SECONDS
 
-    def _check_room(self, queued: int, size: int) -> None:
-        batching = self.route.batching
-        if queued >= self._config.max_queued_requests:
-            limit = "--max_queued_requests"
-        elif self._bytes + size > self._config.max_queued_bytes:
-            limit = "--max_queued_bytes"
-        elif (
-            batching
-            and queued * self._rows_per_call >= batching.max_queued_batches * batching.run_rows
-        ):
-            limit = "max_enqueued_batches"
-        else:
+    def _check_room(self, size: int) -> None:
+        if not self.queue:
             return
+        limit = (
+            "--max_queued_requests"
+            if self._room == self._config.max_queued_requests
+            else "max_enqueued_batches"
+        )
+        if self._bytes > self._max_bytes:
+            limit = "--max_queued_bytes"
+        self._bytes -= size
         raise ServingError(
             Code.UNAVAILABLE, f"The model's queue is full ({limit}). Try again later."
         )
 
-    def _message_size(self, now: float) -> int:
-        """How many calls may share the next message; 0 to wait for a fuller batch."""
-        batching = self.route.batching
-        if batching is None:
-            if now < self._alone_until:
-                return 1
-            return min(_MESSAGE_CALLS, int(_MESSAGE_SECONDS / self._seconds_per_call) or 1)
+    def _set_room(self) -> None:
+        self._room = self._config.max_queued_requests
+        if batching := self.route.batching:
+            rows = batching.max_queued_batches * batching.run_rows
+            self._room = min(self._room, math.ceil(rows / self._rows_per_call))
+
+    def _batch_size(self, batching: Batching, now: float) -> int:
+        """In calls; 0 to wait for a fuller batch, which a call on an idle replica never does."""
         size = int(batching.run_rows / self._rows_per_call) or 1
         wait = self.queue[0].queued_at + batching.timeout_seconds - now
-        if self.running and len(self.queue) < size and wait > 0:
-            return 0
-        return size
+        if not (self.running and len(self.queue) < size and wait > 0):
+            self._held = 0
+            return size
+        if not self._held:
+            self._loop.call_later(wait + 0.0005, self._dispatch)
+        self._held = size
+        return 0
 
     def _dispatch(self) -> None:
-        self._scheduled = False
-        queue = self.queue
+        queue, batching = self.queue, self.route.batching
+        if len(queue) + self.running > self.peak:
+            self.peak = len(queue) + self.running
         while queue:
             now = monotonic()
-            size = self._message_size(now)
+            if batching:
+                size = self._batch_size(batching, now)
+            else:
+                size = self._calls_per_message if now > self._alone_until else 1
             lane = size and self.targets.take(now, self._seconds_per_call)
             if not lane:
                 return
-            calls: list[Call] = []
-            waiting, room = lane.waiting, _BATCH_BYTES if self.route.batching else _MESSAGE_BYTES
-            while queue and len(calls) < size and room > 0:
-                pending = queue.popleft()
-                call = pending.call
-                self._bytes -= len(call.body)
-                if pending.deadline <= now:
-                    pending.end(Code.DEADLINE_EXCEEDED, b"The call timed out in the queue.")
-                if pending.future.done():
-                    continue
-                call.index, call.seconds_left = len(calls), pending.deadline - now
-                waiting[call.index] = pending
-                calls.append(call)
-                room -= len(call.body)
+            calls = self._fill(lane, min(size, len(queue)), now)
             if not calls:
                 self.targets.release(lane)
-                return
-            if self.route.batching:
-                self.batch_waits += [now - pending.queued_at for pending in waiting.values()]
+                continue
+            if batching:
+                self.batch_waits += [now - pending.queued_at for pending in lane.waiting.values()]
             self.running += len(calls)
             self._crowded = self.running > 1
             lane.sent_at = now
-            lane.send(Message(self.route.instance, calls, self.route.batching))
+            lane.send(Message(self.route.instance, calls, batching))
+
+    def _fill(self, lane: Lane, size: int, now: float) -> list[Call]:
+        calls, waiting, take = [], lane.waiting, self.queue.popleft
+        taken, most = 0, _BATCH_BYTES if self.route.batching else _MESSAGE_BYTES
+        for index in range(size):
+            pending = take()
+            call = pending.call
+            taken += len(call.body)
+            call.index, call.seconds_left = index, pending.deadline - now
+            if pending.deadline <= now or pending.future.done():
+                pending.end(Code.DEADLINE_EXCEEDED, b"The call timed out in the queue.")
+                continue
+            waiting[index] = pending
+            calls.append(call)
+            if taken > most:
+                break
+        self._bytes -= taken
+        return calls
 
     def answered(self, lane: Lane, replies: list[Reply]) -> None:
-        waiting, seconds, rows, ran = lane.waiting, 0.0, 0, 0
+        waiting, version, seconds = lane.waiting, self.route.version, 0.0
         self.running -= len(replies)
         for reply in replies:
             pending = waiting.pop(reply.index)
             if reply.code < 0 and self._turned_back(lane, pending, reply.code):
                 continue
+            reply.version = version
+            seconds += reply.work_seconds
             if not pending.future.done():
                 pending.future.set_result(reply)
-            if reply.run_seconds:
-                seconds, rows, ran = seconds + reply.work_seconds, rows + reply.rows, ran + 1
-        if ran:
-            self._learn(seconds / ran, rows / ran, seconds)
         if not waiting:
             self.targets.release(lane)
-        self._dispatch()
+        if self.queue:
+            self._dispatch()
+        if replies[0].run_seconds:
+            self._learn(replies, seconds)
 
-    def _learn(self, seconds: float, rows: float, total: float) -> None:
-        usual = self._seconds_per_call
-        if self._measured and total > 4 * PATIENCE_SECONDS and seconds > 4 * usual:
-            # A model with slow and fast calls: for a while, none shares a message.
-            self._alone_until = monotonic() + 2
-        # One call that the kernel interrupted should not move the estimate far.
-        weight = 0.1 if self._measured else 1.0
-        self._seconds_per_call += weight * (max(min(seconds, 4 * usual), 1e-6) - usual)
-        self._rows_per_call += weight * (rows - self._rows_per_call)
-        self._measured = True
+    def _learn(self, replies: list[Reply], total: float) -> None:
+        usual, seconds = self._seconds_per_call, total / len(replies)
+        if seconds > 4 * usual and self._weight < 1:
+            if total > 4 * PATIENCE_SECONDS:
+                # A model with slow and fast calls: for a while, none shares a message.
+                self._alone_until = monotonic() + 2
+            seconds = 4 * usual  # It may only be that the kernel interrupted it.
+        self._seconds_per_call += self._weight * (seconds - usual)
+        self._calls_per_message = min(
+            _MESSAGE_CALLS, int(_MESSAGE_SECONDS / (self._seconds_per_call + 1e-6)) or 1
+        )
+        if self.route.batching:
+            rows = sum([reply.rows for reply in replies]) / len(replies)
+            self._rows_per_call += self._weight * (rows - self._rows_per_call)
+            self._set_room()
+        self._weight = 0.1
 
     def _turned_back(self, lane: Lane, pending: Pending, code: int) -> bool:
         if code == NOT_REPLAYED:

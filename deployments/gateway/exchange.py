@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from time import monotonic
 from typing import Any
 
@@ -20,6 +21,8 @@ from serving.protocol import framing
 Scope = MutableMapping[str, Any]
 Send = Callable[[Any], Awaitable[None]]
 Headers = dict[bytes, bytes]
+# In place of a first event: no body is read before its sender's key has been checked.
+UNREAD: dict[str, Any] = {"type": "http.request", "more_body": True}
 _REQUEST_ID = re.compile(rb"[!-~]{1,200}")
 _MAX_HELD_LINES = 50_000
 
@@ -33,6 +36,10 @@ def has_key(headers: Headers, keys: Iterable[str]) -> bool:
     elif kind.lower() != b"bearer":
         return False
     return any(key and hmac.compare_digest(given.strip(), key.encode()) for key in keys)
+
+
+def with_version(headers: list[tuple[bytes, bytes]]) -> Callable[[Any], list[tuple[bytes, bytes]]]:
+    return lru_cache(1024)(lambda version: [*headers, (b"x-model-version", b"%d" % version)])
 
 
 @dataclass

@@ -87,7 +87,7 @@ class Experiments:
         call: Call,
         key: bytes | None,
         deadline: float,
-    ) -> tuple[Reply, Route]:
+    ) -> Reply:
         """`key` is None for a call that named its version, and so may not go to the candidate."""
         if name in self._recent and len(call.body) <= _RECENT_BYTES:
             self._recent[name].append((call.method, call.body))
@@ -97,7 +97,7 @@ class Experiments:
             or experiment.stage == WARM
             or experiment.route.instance == route.instance
         ):
-            return await serving.submit(call, monotonic(), deadline, None), route
+            return await serving.submit(call, monotonic(), deadline, None)
         call.flags |= JUDGE
         shares = {route.version: 1 - experiment.share, experiment.route.version: experiment.share}
         shares = {version: share for version, share in shares.items() if share}
@@ -105,12 +105,12 @@ class Experiments:
             return await self._canary(experiment, route, call, deadline)
         reply = await serving.submit(call, monotonic(), deadline, None)
         if _says_nothing(reply):
-            return reply, route
+            return reply
         if experiment.stage > SHADOW and _is_good(reply):
             _count(self._evidence(experiment).serving, reply)
         elif experiment.stage > SHADOW or random.random() < experiment.mirror_rate:
             self._mirror(experiment, serving, call, reply)
-        return reply, route
+        return reply
 
     def _mirror(self, experiment: Experiment, serving: Dispatcher, call: Call, real: Reply) -> None:
         """After the real call, and only while nothing waits."""
@@ -137,16 +137,16 @@ class Experiments:
 
     async def _canary(
         self, experiment: Experiment, route: Route, call: Call, deadline: float
-    ) -> tuple[Reply, Route]:
+    ) -> Reply:
         """If the candidate fails, the client gets the serving version's answer."""
         now = monotonic()
         reply = await self._send(experiment.route, call, now + (deadline - now) * 0.75)
         if _is_good(reply):
             _count(self._evidence(experiment).candidate, reply)
-            return reply, experiment.route
+            return reply
         flags = call.flags if reply.code == Code.CANCELLED else call.flags | REPLAY
         if route.instance not in self._dispatchers:
-            return reply, experiment.route
+            return reply
         again = Call(0, call.method, flags, 0.0, call.body)
         second = await self._dispatchers[route.instance].submit(again, monotonic(), deadline, None)
         if second.code == NOT_REPLAYED:
@@ -155,7 +155,7 @@ class Experiments:
             _count(
                 self._evidence(experiment).candidate, reply, None if blameless else Reply(0, 0, b"")
             )
-            return reply, experiment.route
+            return reply
         if not _says_nothing(reply) and not second.code:
             _count(self._evidence(experiment).candidate, reply, second)
-        return second, route
+        return second

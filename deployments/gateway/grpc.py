@@ -6,12 +6,20 @@ from typing import Any
 
 from deployments.gateway import grpc_extras
 from deployments.gateway.dispatcher import Receive
-from deployments.gateway.exchange import Context, Headers, Scope, Send, has_key
+from deployments.gateway.exchange import (
+    UNREAD,
+    Context,
+    Headers,
+    Scope,
+    Send,
+    has_key,
+    with_version,
+)
 from serving.config import model_file
 from serving.errors import Code, ServingError, invalid
 from serving.protocol import addressing, framing, protos, status
 from serving.protocol.addressing import ModelSpec
-from serving.protocol.messages import Method
+from serving.protocol.messages import Call, Method, Reply
 
 _PREDICTION, _MODELS = "/tensorflow.serving.PredictionService/", "/tensorflow.serving.ModelService/"
 _METHODS = {
@@ -20,7 +28,9 @@ _METHODS = {
     f"{_PREDICTION}Regress": Method.REGRESS,
     f"{_PREDICTION}MultiInference": Method.MULTI_INFERENCE,
 }
-_CONTENT_TYPE = (b"content-type", b"application/grpc")
+_HEADERS = [(b"content-type", b"application/grpc")]
+_headers_for = with_version(_HEADERS)
+_ENCODINGS = (b"grpc-accept-encoding", b"identity,gzip,deflate")
 _OK = {"type": "http.response.trailers", "headers": [(b"grpc-status", b"0")]}
 _LOOPBACK = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
 _PROXY_HEADERS = (b"forwarded", b"via", b"x-forwarded-", b"x-real-ip", b"x-envoy-", b"l5d-")
@@ -35,26 +45,59 @@ class Grpc:
         self._keyed, self._logged = bool(listener.api_keys), listener.config.access_log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return
-        started, headers = monotonic(), dict(scope["headers"])
-        extra, code, reply = [_CONTENT_TYPE], Code.OK, b""
+        """One flat function, because each further coroutine would cost every call."""
+        started, headers, router = monotonic(), dict(scope["headers"]), self._router
+        method, code = _METHODS.get(scope["path"]), 0
+        if scope["http_version"] != "2" or not headers.get(b"content-type", b"").startswith(
+            b"application/grpc"
+        ):
+            return await _refuse_http(send)
         try:
-            if scope["http_version"] != "2" or not headers.get(b"content-type", b"").startswith(
-                b"application/grpc"
-            ):
-                await _refuse_http(send)
-                return
-            if scope["path"] in grpc_extras.STREAMS:
-                await grpc_extras.stream(self._context, scope["path"], headers, receive, send)
-                return
-            try:
-                reply = await self._answer(scope, headers, receive, started, extra)
-            except ServingError as error:
-                extra, code = extra + framing.to_grpc(error), error.code
-                extra.append((b"grpc-accept-encoding", b"identity,gzip,deflate"))
-            if self._logged or b"x-request-id" in headers:
-                extra += self._context.finish(scope, headers, code.name, started)
+            if method is None:
+                if scope["path"] in grpc_extras.STREAMS:
+                    return await grpc_extras.stream(
+                        self._context, scope["path"], headers, receive, send
+                    )
+                extra, body = _HEADERS, await self._other(scope, headers, receive)
+            else:
+                try:
+                    event = UNREAD if self._keyed else await receive()
+                    body = event.get("body", b"")
+                    # With the flag for compression, the first five bytes never equal the size.
+                    if len(body) - 5 == int.from_bytes(body[:5]) <= self._limit:
+                        message = memoryview(body)[5:]
+                    else:
+                        self._context.check_key(headers)
+                        message = await self._read(headers, event, receive)
+                    timeout = headers.get(b"grpc-timeout")
+                    deadline = started + (framing.grpc_timeout(timeout) if timeout else 1e9)
+                    spec = addressing.of_request(method, message)
+                except ServingError as error:
+                    router.metrics.failed("", None, method, error.code)
+                    raise
+                call, key = Call(0, method, 0, 0.0, message), headers.get(b"x-routing-key", b"")
+                try:
+                    reply = await router.submit(spec, call, key, started, deadline, None)
+                except asyncio.CancelledError:
+                    # At its deadline a client resets the stream, often just before we would.
+                    why = (
+                        Code.DEADLINE_EXCEEDED if deadline - monotonic() < 0.05 else Code.CANCELLED
+                    )
+                    router.metrics.failed(router.label(spec), None, method, why)
+                    raise
+                if len(reply.body) > self._send_limit:
+                    reply = Reply(
+                        0, Code.RESOURCE_EXHAUSTED, b"The reply exceeds max_send_message_length."
+                    )
+                if reply.code:
+                    reply = await router.recover(spec, call, key, deadline, reply)
+                router.metrics.succeeded(spec.name, method, reply, monotonic() - started)
+                extra, body = _headers_for(reply.version), reply.body
+        except ServingError as error:
+            extra, code = [*_HEADERS, _ENCODINGS, *framing.to_grpc(error)], error.code
+        if self._logged or b"x-request-id" in headers:
+            extra = extra + self._context.finish(scope, headers, Code(code).name, started)
+        try:
             await send(
                 {
                     "type": "http.response.start",
@@ -64,59 +107,27 @@ class Grpc:
                 }
             )
             await send(
-                {"type": "http.response.body", "body": b"" if code else framing.grpc_frame(reply)}
+                {"type": "http.response.body", "body": b"" if code else framing.grpc_frame(body)}
             )
             if not code:
                 await send(_OK)
         except OSError:
             return  # The client left.
 
-    async def _answer(
-        self,
-        scope: Scope,
-        headers: Headers,
-        receive: Receive,
-        started: float,
-        extra: list[tuple[bytes, bytes]],
-    ) -> bytes:
-        path, router = scope["path"], self._router
-        method = _METHODS.get(path)
-        try:
-            if self._keyed and path != grpc_extras.HEALTH_CHECK:
-                self._context.check_key(headers)
-            body = await self._context.read_body(await receive(), receive, self._limit + 5)
-            message = framing.grpc_message(body)
-            if body[0]:
-                encoding = headers.get(b"grpc-encoding", b"")
-                message = memoryview(
-                    await asyncio.to_thread(framing.decompress, message, encoding, self._limit)
-                )
-            if method is None:
-                return await self._other(scope, headers, message)
-            timeout = headers.get(b"grpc-timeout")
-            deadline = started + (framing.grpc_timeout(timeout) if timeout else 1e9)
-            spec = addressing.of_request(method, message)
-        except ServingError as error:
-            if method is not None:
-                router.metrics.failed("", None, method, error.code)
-            raise
-        key = headers.get(b"x-routing-key", b"")
-        try:
-            reply, version = await router.infer(spec, method, message, key, started, deadline, None)
-        except asyncio.CancelledError:
-            # A client that reaches its deadline resets the stream, often just before we would.
-            code = Code.DEADLINE_EXCEEDED if deadline - monotonic() < 0.05 else Code.CANCELLED
-            router.metrics.failed(router.label(spec), None, method, code)
-            raise
-        if len(reply.body) > self._send_limit:
-            raise ServingError(
-                Code.RESOURCE_EXHAUSTED, "The reply is larger than max_send_message_length."
-            )
-        extra.append((b"x-model-version", b"%d" % version))
-        return reply.body
+    async def _read(self, headers: Headers, first: dict[str, Any], receive: Receive) -> memoryview:
+        body = await self._context.read_body(first, receive, self._limit + 5)
+        message, encoding = framing.grpc_message(body), headers.get(b"grpc-encoding", b"")
+        if not body[0]:
+            return message
+        return memoryview(
+            await asyncio.to_thread(framing.decompress, message, encoding, self._limit)
+        )
 
-    async def _other(self, scope: Scope, headers: Headers, message: memoryview) -> bytes:
+    async def _other(self, scope: Scope, headers: Headers, receive: Receive) -> bytes:
         path, table = scope["path"], self._router.table
+        if path != grpc_extras.HEALTH_CHECK:
+            self._context.check_key(headers)
+        message = await self._read(headers, UNREAD, receive)
         if path == grpc_extras.HEALTH_CHECK:
             return grpc_extras.check_health(self._context, message)
         if path == f"{_MODELS}GetModelStatus":

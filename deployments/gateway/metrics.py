@@ -1,6 +1,7 @@
 """One gateway's series. A call only appends its times; they are counted in bulk, later."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ _APIS = ("predict", "classify", "regress", "Predict", "Classify", "Regress", "Mu
 
 class Metrics:
     def __init__(self) -> None:
-        self._times: dict[tuple[str, int, int, str], list[float]] = {}
+        self._times: dict[tuple[str, Any, int, str], list[float]] = {}
         self._batches: list[tuple[int, int]] = []
         self._table = Table()
         self.traffic: dict[tuple[str, int], Tally] = {}
@@ -80,10 +81,8 @@ class Metrics:
         )
         self._all = [each for each in vars(self).values() if isinstance(each, Numbers | Histogram)]
 
-    def succeeded(
-        self, model: str, version: int, method: int, reply: Reply, seconds: float
-    ) -> None:
-        key = model, version, method, reply.signature
+    def succeeded(self, model: str, method: int, reply: Reply, seconds: float) -> None:
+        key = model, reply.version, method, reply.signature
         try:
             self._times[key] += seconds, reply.run_seconds
         except KeyError:

@@ -1,6 +1,7 @@
 """Follows the routing table, and takes an inference call from its model spec to its reply."""
 
 import random
+from collections.abc import Awaitable
 from time import monotonic
 
 from deployments.gateway.dispatcher import Dispatcher, Receive
@@ -40,37 +41,43 @@ class Router:
             dispatcher.retired = instance not in routes
         self._experiments.apply(table)
 
-    async def infer(
+    def submit(
         self,
         spec: ModelSpec,
-        method: int,
-        body: memoryview,
+        call: Call,
         key: bytes,
         started: float,
         deadline: float,
         receive: Receive | None,
-    ) -> tuple[Reply, int]:
-        """The reply, which is a success, and the version that gave it."""
-        call, version, signature = Call(0, method, 0, 0.0, body), None, ""
+    ) -> Awaitable[Reply]:
+        """The caller counts a reply that is OK in `metrics`, and takes any other to `recover`."""
+        if dispatcher := self._direct.get(spec):
+            try:
+                return dispatcher.submit(call, started, deadline, receive)
+            except ServingError:
+                pass  # The long way turns it into a reply.
+        return self._attempt(spec, call, key, deadline, receive)
+
+    async def _attempt(
+        self, spec: ModelSpec, call: Call, key: bytes, deadline: float, receive: Receive | None
+    ) -> Reply:
         try:
-            while True:
-                if dispatcher := self._direct.get(spec):
-                    route = dispatcher.route
-                    reply = await dispatcher.submit(call, started, deadline, receive)
-                else:
-                    reply, route = await self._route(spec, call, key, deadline, receive)
-                if reply.code not in (NOT_RUN, NOT_HERE):
-                    break
-                call.flags = REPLAY if reply.code == NOT_HERE else 0
-            version, signature = route.version, reply.signature
-            if reply.code:
-                code = Code(reply.code) if reply.code > 0 else Code.UNAVAILABLE
-                raise ServingError(code, reply.body.decode() or "The replica died during the call.")
+            return await self._route(spec, call, key, deadline, receive)
         except ServingError as error:
-            self.metrics.failed(self.label(spec), version, method, error.code, signature)
-            raise
-        self.metrics.succeeded(spec.name, version, method, reply, monotonic() - started)
-        return reply, version
+            return Reply(0, error.code, error.message.encode(errors="replace"))
+
+    async def recover(
+        self, spec: ModelSpec, call: Call, key: bytes, deadline: float, reply: Reply
+    ) -> Reply:
+        """Routes anew a call whose version went away. Counts and raises any other failure."""
+        while reply.code in (NOT_RUN, NOT_HERE):
+            call.flags = REPLAY if reply.code == NOT_HERE else 0
+            reply = await self._attempt(spec, call, key, deadline, None)
+        if not reply.code:
+            return reply
+        code = Code(reply.code) if reply.code > 0 else Code.UNAVAILABLE
+        self.metrics.failed(self.label(spec), reply.version, call.method, code, reply.signature)
+        raise ServingError(code, reply.body.decode() or "The replica died during the call.")
 
     def label(self, spec: ModelSpec) -> str:
         """Names from requests never become labels."""
@@ -78,7 +85,7 @@ class Router:
 
     async def _route(
         self, spec: ModelSpec, call: Call, key: bytes, deadline: float, receive: Receive | None
-    ) -> tuple[Reply, Route]:
+    ) -> Reply:
         route = self.table.resolve(spec, key)
         model = self.table.models[spec.name]
         if _is_plain(model):
@@ -90,7 +97,7 @@ class Router:
             *model.shares,
         ):
             free = spec.version is None and spec.label is None
-            reply, route = await self._experiments.run(
+            reply = await self._experiments.run(
                 spec.name, model, route, call, key if free else None, deadline
             )
         else:
@@ -101,7 +108,7 @@ class Router:
             self.request_log.add(
                 model.logging.log_collector_config.filename_prefix, spec.name, reply.extra.log
             )
-        return reply, route
+        return reply
 
     def collect(self) -> None:
         """Once a second or so, whether or not the watcher is there."""

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from serving.errors import ServingError, invalid
-from serving.loaders.base import Run, Servable
+from serving.loaders.base import Servable
 from serving.protocol.messages import Batching
+from serving.protocol.predict import Run
 from serving.protocol.signature import Signature, Tensor, Tensors
 
 # A run's place in its group, and the range of its rows.

@@ -1,14 +1,26 @@
 """Any inference call as the model runs that it needs, and those runs' outputs as its reply."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from serving.errors import Code, ServingError, invalid
-from serving.loaders.base import LoadOptions, Run
-from serving.protocol import examples, json_document, predict, protos, status, tensor_proto, wire
+from serving.loaders.base import LoadOptions
+from serving.protocol import (
+    examples,
+    grpc_predict,
+    json_document,
+    predict,
+    protos,
+    rest_predict,
+    status,
+    tensor_proto,
+    wire,
+)
 from serving.protocol.examples import CLASSIFY, REGRESS
 from serving.protocol.messages import Method
+from serving.protocol.predict import Run
 from serving.protocol.signature import DEFAULT_SIGNATURE, Signature, Tensors
 
 PREDICT = "tensorflow/serving/predict"
@@ -31,8 +43,7 @@ _LOG_FIELDS = {
 LOGGED_METHODS = {field: method for method, field in _LOG_FIELDS.items() if method >= _GRPC_PREDICT}
 
 
-@dataclass(slots=True)
-class Request:
+class Request(msgspec.Struct, gc=False):
     method: int
     runs: list[Run]  # More than one only in a MultiInference.
     by_row: bool = False
@@ -47,7 +58,7 @@ class Codec:
         self, name: str, version: int, signatures: Mapping[str, Signature], options: LoadOptions
     ) -> None:
         self._signatures, self._options = signatures, options
-        self._outputs = {key: tuple(each.outputs) for key, each in signatures.items()}
+        self._grpc = grpc_predict.Decoder(signatures, options.max_tensor_bytes)
         self._specs = {key: status.model_spec(name, version, key) for key in signatures}
         self._predict_specs = {
             key: protos.PredictResponse(model_spec=spec).SerializeToString()
@@ -56,28 +67,16 @@ class Codec:
 
     def decode(self, method: int, body: wire.Buffer) -> Request:
         if method == _REST_PREDICT:
-            call = predict.decode_rest(body, self._signatures)
+            run, by_row = rest_predict.decode(body, self._signatures)
         elif method == _GRPC_PREDICT:
-            call = predict.decode_grpc(body, self._signatures, self._options.max_tensor_bytes)
+            run, by_row = self._grpc.decode(body), False
         else:
             return self._decode_examples(Method(method), body)
-        signature, inputs = self._signatures[call.signature], call.inputs
-        if self._options.check_method_names and signature.method_name not in (
-            PREDICT,
-            CLASSIFY,
-            REGRESS,
-        ):
-            raise invalid(f"Predict cannot call a signature of method {signature.method_name!r}.")
-        if len(signature.inputs) > 1 or not inputs:
-            # Always in the signature's order, so that equal calls share a session callable.
-            given = {**signature.defaults, **inputs}
-            inputs = {name: given[name] for name in signature.inputs}
-        outputs = (
-            tuple(sorted(call.output_filter))
-            if call.output_filter
-            else self._outputs[call.signature]
-        )
-        return Request(method, [(call.signature, inputs, outputs)], call.by_row)
+        if self._options.check_method_names:
+            named = self._signatures[run[0]].method_name
+            if named not in (PREDICT, CLASSIFY, REGRESS):
+                raise invalid(f"Predict cannot call a signature of method {named!r}.")
+        return Request(method, [run], by_row)
 
     def _decode_examples(self, method: Method, body: wire.Buffer) -> Request:
         if method in _REQUESTS:
@@ -93,11 +92,11 @@ class Codec:
             serialized = examples.decode_grpc(message.input)
         else:
             document = json_document.parse(body)
-            tasks = {predict.signature_name(document): _TASKS[method]}
+            tasks = {rest_predict.signature_name(document): _TASKS[method]}
             self._check_tasks(tasks)
             serialized = examples.decode_rest(document)
         tensor = examples.as_tensor(*serialized, self._options.max_tensor_bytes)
-        runs = [(name, {"inputs": tensor}, self._outputs[name]) for name in tasks]
+        runs = [(name, {"inputs": tensor}, self._signatures[name].output_names) for name in tasks]
         return Request(method, runs, tasks=tuple(tasks.values()), examples=len(tensor))
 
     def _check_tasks(self, tasks: dict[str, str]) -> None:
@@ -112,7 +111,7 @@ class Codec:
     def encode(self, request: Request, results: list[Tensors]) -> bytes:
         method = request.method
         if method == _REST_PREDICT:
-            return predict.encode_rest(results[0], request.by_row)
+            return rest_predict.encode(results[0], request.by_row)
         if method < _GRPC_PREDICT:
             return examples.encode_rest(request.tasks[0], results[0], request.examples)
         return self._encode_grpc(request, results)
@@ -120,7 +119,7 @@ class Codec:
     def _encode_grpc(self, request: Request, results: list[Tensors]) -> bytes:
         if not request.tasks:
             spec = self._predict_specs[request.runs[0][0]]
-            return predict.encode_grpc(results[0], spec, self._options.tensor_content)
+            return grpc_predict.encode(results[0], spec, self._options.tensor_content)
         multi = protos.MultiInferenceResponse()
         for (name, _, _), task, outputs in zip(request.runs, request.tasks, results, strict=True):
             if request.method != Method.MULTI_INFERENCE:
@@ -155,7 +154,7 @@ class Codec:
         else:
             for key, tensor in inputs.items():
                 entry.request.inputs[key].MergeFromString(tensor_proto.encode(tensor))
-            if outputs != self._outputs[name]:
+            if outputs != self._signatures[name].output_names:
                 entry.request.output_filter.extend(outputs)
         if results is not None:
             entry.response.MergeFromString(self._encode_grpc(request, results))

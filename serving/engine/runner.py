@@ -52,7 +52,10 @@ class Runner:
             try:
                 if now - arrived > call.seconds_left:
                     raise ServingError(Code.DEADLINE_EXCEEDED, "The call timed out in the queue.")
-                reply = self._run_alone(call, self._decode(call))
+                request = self.codec.decode(call.method, call.body)
+                if call.flags:
+                    self._check_replay(call, request)
+                reply = self._finish(call, request)
             except Exception as error:
                 reply = _failure(call, error)
             started, now = now, perf_counter()
@@ -64,40 +67,40 @@ class Runner:
             return [self.servable.run(*request.runs[0])]
         return self.servable.run_together(request.runs)
 
-    def _decode(self, call: Call) -> Request:
-        request = self.codec.decode(call.method, call.body)
+    def _check_replay(self, call: Call, request: Request) -> None:
         signatures = self.servable.signatures
         if call.flags & REPLAY and any(signatures[run[0]].writes_state for run in request.runs):
             raise _NotReplayed
-        return request
 
-    def _run_alone(self, call: Call, request: Request) -> Reply:
-        started = perf_counter()
+    def _finish(
+        self, call: Call, request: Request, results: list[Tensors] | None = None, seconds: float = 0
+    ) -> Reply:
+        """Runs the model, unless a batch has given `results` already."""
+        run, started = request.runs[0], perf_counter()
         try:
-            results = self.run(request)
-            return self._reply(call, request, results, perf_counter() - started)
+            if results is None:
+                results = self.run(request) if request.tasks else [self.servable.run(*run)]
+                seconds = perf_counter() - started
+            reply = Reply(call.index, 0, self.codec.encode(request, results), run[0], seconds)
+            if call.flags or call.method == _MULTI_INFERENCE:
+                self._annotate(reply, call, request, results)
         except Exception as error:
             reply = _failure(call, error)
-            reply.signature, reply.run_seconds = request.runs[0][0], perf_counter() - started
-            return reply
-
-    def _reply(self, call: Call, request: Request, results: list[Tensors], seconds: float) -> Reply:
-        reply = Reply(
-            call.index, 0, self.codec.encode(request, results), request.runs[0][0], seconds
-        )
-        if call.flags or call.method == _MULTI_INFERENCE:
-            reply.extra = extra = Extra(examples=request.examples)
-            extra.non_finite = bool(call.flags & JUDGE) and compare.non_finite(results)
-            if call.flags & LOG:
-                log = self.codec.prediction_log(request, results)
-                log.log_metadata.timestamp_secs = int(time.time())
-                extra.log = log.SerializeToString()
-            if call.reference is not None:
-                reply.body = b""
-            if call.reference:
-                theirs = compare.read_reply(request, call.reference, results)
-                extra.differences = compare.differences(request, results, theirs)
+            reply.signature, reply.run_seconds = run[0], perf_counter() - started
         return reply
+
+    def _annotate(self, reply: Reply, call: Call, request: Request, results: list[Tensors]) -> None:
+        reply.extra = extra = Extra(examples=request.examples)
+        extra.non_finite = bool(call.flags & JUDGE) and compare.non_finite(results)
+        if call.flags & LOG:
+            log = self.codec.prediction_log(request, results)
+            log.log_metadata.timestamp_secs = int(time.time())
+            extra.log = log.SerializeToString()
+        if call.reference is not None:
+            reply.body = b""
+        if call.reference:
+            theirs = compare.read_reply(request, call.reference, results)
+            extra.differences = compare.differences(request, results, theirs)
 
     def _answer_joined(self, todo: deque[Call], done: deque[Reply], settings: Batching) -> None:
         groups: dict[Any, list[tuple[Call, Request, int]]] = {}
@@ -108,7 +111,8 @@ class Runner:
             except IndexError:
                 break
             try:
-                request = self._decode(call)
+                request = self.codec.decode(call.method, call.body)
+                self._check_replay(call, request)
                 rows, key = self._batcher.group_key(request.runs[0], settings)
             except Exception as error:
                 done.append(_failure(call, error))
@@ -116,7 +120,7 @@ class Runner:
             if key and len(request.runs) == 1:
                 groups.setdefault(key, []).append((call, request, rows))
             else:
-                done.append(self._run_alone(call, request))
+                done.append(self._finish(call, request))
         for group in groups.values():
             replies = self._run_group(group, settings)
             share = (perf_counter() - began) / len(group)
@@ -133,15 +137,10 @@ class Runner:
         except Exception:
             results, batches = [None] * len(group), []  # Each fails or passes alone.
         seconds = perf_counter() - started
-        replies = []
-        for (call, request, _), outputs in zip(group, results, strict=True):
-            try:
-                if outputs is None:
-                    replies.append(self._run_alone(call, request))
-                else:
-                    replies.append(self._reply(call, request, [outputs], seconds))
-            except Exception as error:
-                replies.append(_failure(call, error))
+        replies = [
+            self._finish(call, request, None if outputs is None else [outputs], seconds)
+            for (call, request, _), outputs in zip(group, results, strict=True)
+        ]
         replies[0].extra = replies[0].extra or Extra()
         replies[0].extra.batches = batches
         return replies

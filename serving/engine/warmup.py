@@ -9,9 +9,10 @@ from pathlib import Path
 from serving.engine.requests import LOGGED_METHODS
 from serving.engine.runner import Runner
 from serving.errors import Code, ServingError, invalid
-from serving.loaders.base import LoadOptions, Run
+from serving.loaders.base import LoadOptions
 from serving.protocol import protos, tfrecord
 from serving.protocol.messages import Method
+from serving.protocol.predict import Run
 from serving.protocol.signature import example_tensor
 
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"

@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import Protocol
 
 from serving import plugins
+from serving.protocol.predict import Run
 from serving.protocol.signature import Signature, Tensors, signature_def_map
-
-# A signature, its inputs, and the outputs to compute.
-Run = tuple[str, Tensors, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class Servable(ABC):
 
     @abstractmethod
     def run(self, signature: str, inputs: Tensors, outputs: tuple[str, ...]) -> Tensors:
-        """Compute `outputs`. The inputs have the right names and dtypes, and may be read-only."""
+        """Compute `outputs`. The inputs are the signature's, in its order, and may be read-only."""
 
     def run_together(self, runs: Sequence[Run]) -> list[Tensors]:
         return [self.run(*run) for run in runs]

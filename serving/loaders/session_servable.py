@@ -13,11 +13,12 @@ import numpy as np
 from serving import machine
 from serving.errors import Code, ServingError, describe, invalid, unusable
 from serving.loaders import freeze, runtime
-from serving.loaders.base import LoadOptions, Run, Servable
+from serving.loaders.base import LoadOptions, Servable
 from serving.loaders.graph import Graph, node_name, pruned
 from serving.loaders.session_config import session_config, wants_pool
 from serving.priority import at_normal_priority
 from serving.protocol import protos, tensor_proto
+from serving.protocol.predict import Run
 from serving.protocol.signature import (
     DEFAULT_SIGNATURE,
     STRING,
@@ -111,17 +112,19 @@ class SessionServable(Servable):
         return self._signature_defs
 
     def run(self, signature: str, inputs: Tensors, outputs: tuple[str, ...]) -> Tensors:
-        key = (signature, outputs, *inputs)
         try:
-            compiled = self._compiled.get(key) or self._remember(
-                key,
+            compiled = self._compiled.get((signature, outputs)) or self._remember(
+                (signature, outputs),
                 [self._feeds[signature][name] for name in inputs],
                 [self._fetches[signature][name] for name in outputs],
                 signature,
             )
-            return dict(zip(outputs, compiled(tuple(inputs.values())), strict=False))
+            results = compiled(tuple(inputs.values()))
         except runtime.OpError as error:
             raise runtime.translate(error) from error
+        if len(results) == 1 and type(results[0]) is np.ndarray:
+            return {outputs[0]: results[0]}
+        return dict(zip(outputs, map(_as_array, results), strict=True))
 
     def run_together(self, runs: Sequence[Run]) -> list[Tensors]:
         feeds = {self._feeds[s][k]: v for s, inputs, _ in runs for k, v in inputs.items()}
@@ -129,7 +132,7 @@ class SessionServable(Servable):
         key = (*feeds, None, *fetches)
         try:
             compiled = self._compiled.get(key) or self._remember(key, list(feeds), fetches, None)
-            values = iter(compiled(tuple(feeds.values())))
+            values = map(_as_array, compiled(tuple(feeds.values())))
         except runtime.OpError as error:
             raise runtime.translate(error) from error
         return [{name: next(values) for name in outputs} for _, _, outputs in runs]
@@ -157,17 +160,14 @@ class SessionServable(Servable):
         call = self._session.callable(*names, inline=not pooled) if computed else lambda _: []
         places = [(computed + feeds).index(name) for name in fetches]
 
-        def compiled(values: Sequence[Tensor]) -> list[Tensor]:
-            results = call(values)
-            if computed != fetches:
-                results = [[*results, *values][place] for place in places]
-            # A scalar comes back as a NumPy scalar or as bytes.
-            return [
-                r if type(r) is np.ndarray else np.array(r, STRING if type(r) is bytes else None)
-                for r in results
-            ]
+        if computed == fetches:
+            return call
 
-        return compiled
+        def rearranged(values: Sequence[Tensor]) -> list[Tensor]:
+            known = [*call(values), *values]
+            return [known[place] for place in places]
+
+        return rearranged
 
     def optimize(self, samples: Sequence[Run]) -> str:
         graph, self._graph = self._graph, None
@@ -206,7 +206,7 @@ class SessionServable(Servable):
         if not names:
             raise unusable("no variable is both small and only read")
         values = self._compile([], [f"{name}/tenserve_read:0" for name in names], False, False)(())
-        freeze.rewrite(copy, dict(zip(names, values, strict=True)))
+        freeze.rewrite(copy, dict(zip(names, map(_as_array, values), strict=True)))
         known = {function.signature.name for function in graph.meta.graph_def.library.function}
         for index in reversed(range(len(copy.library.function))):
             if copy.library.function[index].signature.name in known:
@@ -237,6 +237,11 @@ class SessionServable(Servable):
             self.run(*run)
             best = min(best, time.perf_counter() - started)
         return best
+
+
+def _as_array(result: Any) -> Tensor:
+    """A scalar comes back as a NumPy scalar or as bytes."""
+    return np.asarray(result, STRING if type(result) is bytes else None)
 
 
 def _signature(graph: Graph, name: str) -> Signature:

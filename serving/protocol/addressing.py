@@ -1,6 +1,7 @@
 """Which model a request is for: REST URLs and gRPC model specs."""
 
 import re
+from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -20,6 +21,7 @@ _URL = re.compile(
     r"(?::(predict|classify|regress)|/(metadata))?/?",
     re.IGNORECASE | re.ASCII,
 )
+_MULTI_INFERENCE = Method.MULTI_INFERENCE
 REST_METHODS = {
     "predict": Method.REST_PREDICT,
     "classify": Method.REST_CLASSIFY,
@@ -57,17 +59,28 @@ def from_proto(spec: Any) -> ModelSpec:
 
 def of_request(method: Method, message: bytes | memoryview) -> ModelSpec:
     """Read the model spec of an inference RPC, and none of its tensors."""
-    if method is Method.MULTI_INFERENCE:
-        tasks = protos.parse(protos.MultiInferenceRequest, message).tasks
-        specs = {from_proto(task.model_spec) for task in tasks}
-        if not specs:
-            raise invalid("MultiInference needs at least one task.")
-        spec = from_proto(tasks[0].model_spec)
-        if specs - {spec, ModelSpec(spec.name)}:
-            raise invalid("All tasks of a MultiInference must name the same model and version.")
-    else:
-        # Every other request has model_spec as field 1, and this message has no more than that.
-        spec = from_proto(protos.parse(protos.GetModelStatusRequest, message).model_spec)
+    if method is _MULTI_INFERENCE:
+        return _of_tasks(protos.parse(protos.MultiInferenceRequest, message).tasks)
+    return _of_bytes(b"".join(protos.parse(protos.FirstField, message).parts))
+
+
+@lru_cache(1024)
+def _of_bytes(serialized: bytes) -> ModelSpec:
+    if len(serialized) > 8192:
+        raise invalid("The model_spec is too long.")
+    return _named(protos.parse(protos.ModelSpec, serialized))
+
+
+def _of_tasks(tasks: Any) -> ModelSpec:
+    if not tasks:
+        raise invalid("MultiInference needs at least one task.")
+    spec = _named(tasks[0].model_spec)
+    if {from_proto(task.model_spec) for task in tasks} - {spec, ModelSpec(spec.name)}:
+        raise invalid("All tasks of a MultiInference must name the same model and version.")
+    return spec
+
+
+def _named(spec: Any) -> ModelSpec:
     if not spec.name:
         raise invalid("Missing ModelSpec: model_spec.name is empty.")
-    return spec
+    return from_proto(spec)

@@ -1,6 +1,7 @@
 """Parsed JSON values to arrays, and arrays to JSON."""
 
 import binascii
+import warnings
 from itertools import chain
 from typing import Any
 
@@ -9,11 +10,13 @@ import orjson
 
 from serving.errors import invalid
 from serving.protocol.json_document import Block
-from serving.protocol.signature import BFLOAT16, MAX_RANK, STRING, Tensor
+from serving.protocol.signature import BFLOAT16, MAX_RANK, STRING, Tensor, is_float
 
 _NUMPY = orjson.OPT_SERIALIZE_NUMPY
+_LETTER_N = ord("n")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _FLOAT64 = np.dtype(np.float64)
+_WIDE_FLOATS = (np.dtype(np.float32), _FLOAT64)
 _NUMBERS, _INTEGERS, _BOOLEANS, _LISTS = {float, int}, {int}, {bool}, {list}
 _WORDS = {
     int: "an integer",
@@ -24,7 +27,7 @@ _WORDS = {
     type(None): "null",
 }
 # A cast that overflows gives infinity, as in TensorFlow Serving. NumPy would also warn.
-np.seterr(over="ignore")
+warnings.filterwarnings("ignore", "overflow encountered in cast")
 
 
 def is_b64(value: Any) -> bool:
@@ -48,6 +51,8 @@ def to_bytes(value: Any) -> bytes:
 
 
 def decode(value: Any, dtype: np.dtype[Any]) -> Tensor:
+    if type(value) is list and dtype in _WIDE_FLOATS and _NUMBERS.issuperset(map(type, value)):
+        return np.array(value, dtype)
     if type(value) is Block:
         return _decode_block(value, dtype)
     shape: list[int] = []
@@ -102,16 +107,17 @@ def _decode_block(block: Block, dtype: np.dtype[Any]) -> Tensor:
 
 def encode(tensor: Tensor, name: str) -> bytes:
     dtype = tensor.dtype
-    if dtype.kind == "O":
-        return _encode_strings(tensor, name.endswith("_bytes"))
-    if dtype.kind not in "fiub" and dtype != BFLOAT16:
-        raise invalid(f"The output {name!r} has the type {dtype}, which JSON cannot hold.")
+    if dtype not in _WIDE_FLOATS:
+        if dtype.kind == "O":
+            return _encode_strings(tensor, name.endswith("_bytes"))
+        if is_float(dtype):
+            tensor = tensor.astype(np.float32)
+        elif dtype.kind not in "iub":
+            raise invalid(f"The output {name!r} has the type {dtype}, which JSON cannot hold.")
     if not tensor.ndim:
         return encode(tensor.reshape(1), name)[1:-1]
-    if dtype.itemsize == 2 and dtype.kind not in "iu":
-        tensor = tensor.astype(np.float32)
-    text = orjson.dumps(np.ascontiguousarray(tensor), option=_NUMPY)
-    if b"n" not in text:
+    text = orjson.dumps(np.ascontiguousarray(tensor), None, _NUMPY)
+    if _LETTER_N not in text:
         return text
     # orjson writes null for each value that is not finite.
     odd = tensor[~np.isfinite(tensor)]

@@ -86,6 +86,7 @@ class Reply(msgspec.Struct, array_like=True, gc=False):
     work_seconds: float = 0.0  # Its share of the replica's time.
     rows: int = 1
     extra: Extra | None = None
+    version: int | None = None  # Filled in by the gateway.
 
 
 # A frame on the socket lane: two sizes, a msgpack value, then the body of a large lone call, which

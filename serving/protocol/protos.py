@@ -59,6 +59,7 @@ GetModelMetadataResponse = _api("get_model_metadata", "GetModelMetadataResponse"
 GetModelStatusRequest = _api("get_model_status", "GetModelStatusRequest")
 GetModelStatusResponse = _api("get_model_status", "GetModelStatusResponse")
 ModelServerConfig = _api("model_management", "ModelServerConfig")
+ModelSpec = _api("model", "ModelSpec")
 MultiInferenceRequest = _api("inference", "MultiInferenceRequest")
 MultiInferenceResponse = _api("inference", "MultiInferenceResponse")
 PredictionLog = _api("prediction_log", "PredictionLog")
@@ -76,6 +77,11 @@ ConfigProto = _message("tensorflow/core/protobuf/config", "tensorflow.ConfigProt
 GraphDef = _message("tensorflow/core/framework/graph", "tensorflow.GraphDef")
 SavedModel = _message("tensorflow/core/protobuf/saved_model", "tensorflow.SavedModel")
 TensorProto = _message("tensorflow/core/framework/tensor", "tensorflow.TensorProto")
+# Reads a request's model_spec, which is field 1 in all but MultiInference, as bytes.
+_first = {"name": "parts", "number": 1, "label": "LABEL_REPEATED", "type": "TYPE_BYTES"}
+_file: Any = {"name": "first_field", "message_type": [{"name": "Request", "field": [_first]}]}
+POOL.Add(descriptor_pb2.FileDescriptorProto(**_file))
+FirstField = message_factory.GetMessageClass(POOL.FindMessageTypeByName("Request"))
 DATA_TYPE = POOL.FindEnumTypeByName("tensorflow.DataType")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -51,6 +52,14 @@ class Signature:
     defaults: Mapping[str, Tensor] = field(default_factory=dict)
     method_name: str = "tensorflow/serving/predict"
     writes_state: bool = False
+
+    @cached_property
+    def sole_input(self) -> str:
+        return next(iter(self.inputs)) if len(self.inputs) == 1 else ""
+
+    @cached_property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(self.outputs)
 
 
 def read_spec(info: Any) -> TensorSpec:

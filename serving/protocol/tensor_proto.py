@@ -115,8 +115,8 @@ def _typed_values(proto: Any, dtype: np.dtype[Any]) -> Tensor:
 
 
 @lru_cache(4096)
-def _head(dtype: np.dtype[Any], shape: tuple[int, ...], as_content: bool) -> tuple[bytes, bool]:
-    """The message up to its values, and whether those are the array's own bytes."""
+def head(dtype: np.dtype[Any], shape: tuple[int, ...], as_content: bool) -> tuple[bytes, int]:
+    """The message up to its values, and their size if they are the array's own bytes."""
     if dtype not in PROTO_TYPES:
         raise ServingError(Code.UNIMPLEMENTED, f"An output of type {dtype} cannot be sent.")
     proto = protos.TensorProto(dtype=PROTO_TYPES[dtype])
@@ -126,17 +126,17 @@ def _head(dtype: np.dtype[Any], shape: tuple[int, ...], as_content: bool) -> tup
     number = CONTENT_FIELD if as_content and dtype != STRING else _RAW_FIELDS.get(_FIELDS[dtype])
     size = math.prod(shape) * dtype.itemsize
     if number and size:
-        return proto.SerializeToString() + wire.field_head(number, size), True
-    return proto.SerializeToString(), False
+        return proto.SerializeToString() + wire.field_head(number, size), size
+    return proto.SerializeToString(), 0
 
 
 def encode(tensor: Tensor, as_content: bool = False) -> bytes:
-    head, raw = _head(tensor.dtype, tensor.shape, as_content)
-    if raw:
-        return head + (tensor.tobytes() if tensor.size < 4096 else tensor.ravel().view("B").data)
+    start, raw_size = head(tensor.dtype, tensor.shape, as_content)
+    if raw_size:
+        return start + tensor.tobytes()
     name = _FIELDS[tensor.dtype]
     values = (tensor.view(np.uint16) if name == "half_val" else tensor).ravel().tolist()
     if as_content and name == "string_val":
         content = b"".join([*map(wire.varint, map(len, values)), *values])
-        return head + wire.field(CONTENT_FIELD, content)
-    return head + bytes(protos.TensorProto(**{name: values}).SerializeToString())
+        return start + wire.field(CONTENT_FIELD, content)
+    return start + bytes(protos.TensorProto(**{name: values}).SerializeToString())

@@ -1,4 +1,6 @@
-"""The two protobuf wire forms that let a large tensor pass without being copied."""
+"""As much of protobuf's wire format as lets a large tensor pass without being copied."""
+
+from typing import NamedTuple
 
 from serving.errors import invalid
 
@@ -33,18 +35,24 @@ def field(number: int, content: Buffer) -> bytes:
     return field_head(number, len(content)) + content
 
 
-def split_fields(data: memoryview, most: int) -> list[tuple[int, memoryview, memoryview]] | None:
-    """(number, content, whole field) for each field; None for what a full parser should read."""
-    fields: list[tuple[int, memoryview, memoryview]] = []
-    at = 0
-    while at < len(data):
+class Span(NamedTuple):
+    number: int  # 0 for a field that holds a number.
+    head: int
+    start: int
+    end: int
+
+
+def split_fields(data: Buffer, at: int, stop: int, most: int) -> list[Span]:
+    """The fields in `data[at:stop]`; none for what only a full parser should read."""
+    fields: list[Span] = []
+    while at < stop:
         tag, start = read_varint(data, at)
         if tag & 7 not in (0, 2) or len(fields) == most:
-            return None
+            return []
         size, start = read_varint(data, start)
         end = start + size if tag & 7 else start
-        if end > len(data):
-            return None
-        fields.append((tag >> 3 if tag & 7 else 0, data[start:end], data[at:end]))
+        if end > stop:
+            return []
+        fields.append(Span(tag >> 3 if tag & 7 else 0, at, start, end))
         at = end
     return fields
