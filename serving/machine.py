@@ -10,14 +10,14 @@ import psutil
 CGROUPS = Path("/sys/fs/cgroup")
 
 
-def _groups(controller: str, root: Path) -> Iterator[Path]:
+def _groups(controller: str) -> Iterator[Path]:
     """This process's cgroups and their parents, in both versions' layouts."""
     membership = Path("/proc/self/cgroup")
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             relative = Path(path.lstrip("/"))
-            yield from (root / controllers / each for each in (relative, *relative.parents))
+            yield from (CGROUPS / controllers / each for each in (relative, *relative.parents))
 
 
 def _words(group: Path, *names: str) -> list[str]:
@@ -25,18 +25,18 @@ def _words(group: Path, *names: str) -> list[str]:
     return [word for path in paths if path.exists() for word in path.read_text().split()]
 
 
-def cpus(root: Path = CGROUPS) -> int:
+def cpus() -> int:
     count = len(os.sched_getaffinity(0))
-    for group in _groups("cpu", root):
+    for group in _groups("cpu"):
         match _words(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
             case [quota, period] if quota.isdigit():
                 count = min(count, math.ceil(int(quota) / int(period)))
     return count
 
 
-def free_memory(root: Path = CGROUPS) -> int:
+def free_memory() -> int:
     free = int(psutil.virtual_memory().available)
-    for group in _groups("memory", root):
+    for group in _groups("memory"):
         names = "memory.max", "memory.current", "memory.limit_in_bytes", "memory.usage_in_bytes"
         match _words(group, *names):
             case [limit, used] if limit.isdigit():

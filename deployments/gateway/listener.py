@@ -10,7 +10,7 @@ import h2corn
 
 from serving.config.settings import Listener, Tls
 
-_RUNTIME_THREADS = int(os.environ.get("RT", 1))
+_RUNTIME_THREADS = 1
 
 
 class Port:

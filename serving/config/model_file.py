@@ -10,6 +10,9 @@ from serving.config.models import ModelConfig, ModelList
 from serving.errors import ServingError, invalid, redact
 from serving.protocol import protos
 
+_ENTRY = protos.POOL.FindMessageTypeByName("tensorflow.serving.ModelConfig")
+OWN_SETTINGS = set(ModelConfig.model_fields) - set(_ENTRY.fields_by_name)
+
 
 def parse(data: bytes, file_name: str) -> tuple[ModelConfig, ...]:
     try:
@@ -56,9 +59,6 @@ def keep_own_settings(
     old: Sequence[ModelConfig], new: Sequence[ModelConfig]
 ) -> tuple[ModelConfig, ...]:
     """The reload RPC has no fields for tenserve's own settings, so they stay as they were."""
-    theirs = set(
-        protos.ModelServerConfig().model_config_list.config.add().DESCRIPTOR.fields_by_name
-    )
-    own = {m.name: {key: getattr(m, key) for key in m.model_fields_set - theirs} for m in old}
+    own = {m.name: {key: getattr(m, key) for key in m.model_fields_set & OWN_SETTINGS} for m in old}
     entries = [{k: getattr(m, k) for k in m.model_fields_set} | own.get(m.name, {}) for m in new]
     return ModelList.read({"models": entries}).models

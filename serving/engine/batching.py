@@ -129,7 +129,8 @@ class Batcher:
             if fits and rows > 1 and key not in self._row_for_row:
                 # An output without a batch axis may have this size by chance, but not two sizes.
                 first = {name: tensor[:1] for name, tensor in inputs.items()}
-                fits = count_rows(self._servable.run(signature, first, outputs)) == 1
+                alone = self._servable.run(signature, first, outputs)
+                fits = all(alone[k].shape == (1, *v.shape[1:]) for k, v in results.items())
         except ServingError:
             return None  # Its text may quote any caller's data.
         if (rows > 1 or not fits) and (key in self._row_for_row or len(self._row_for_row) < 1024):

@@ -5,7 +5,8 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from serving.errors import ServingError, unusable
-from serving.protocol import protos
+from serving.protocol import protos, tensor_proto
+from serving.protocol.signature import Signature, read_spec
 
 INIT_SIGNATURE = "__saved_model_init_op"
 _WRITES = re.compile(
@@ -114,6 +115,18 @@ class Graph:
                 if name in self._functions:
                     todo += self._functions[name].node_def
         return ops - self._functions.keys()
+
+    def signature(self, name: str) -> Signature:
+        definition = self.signatures[name]
+        return Signature(
+            inputs={key: read_spec(info) for key, info in sorted(definition.inputs.items())},
+            outputs={key: read_spec(info) for key, info in sorted(definition.outputs.items())},
+            defaults={
+                key: tensor_proto.decode(v, 1 << 31) for key, v in definition.defaults.items()
+            },
+            method_name=definition.method_name,
+            writes_state=self.writes_state(name),
+        )
 
     def writes_state(self, signature: str) -> bool:
         return any(map(_WRITES.fullmatch, self.ops(signature)))

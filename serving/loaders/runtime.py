@@ -16,11 +16,15 @@ finally:
 
 from tensorflow.core.protobuf import config_pb2, meta_graph_pb2  # noqa: E402
 from tensorflow.python.client import pywrap_tf_session as c_api  # noqa: E402
-from tensorflow.python.framework import c_api_util  # noqa: E402
+from tensorflow.python.framework import c_api_util, op_def_registry  # noqa: E402
 from tensorflow.python.grappler import tf_optimizer  # noqa: E402
 
 __all__ = ["Session", "inline_functions", "tf", "translate"]
 OpError = tf.errors.OpError
+
+
+def has_op(name: str) -> bool:
+    return op_def_registry.get(name) is not None
 
 
 def translate(error: Any) -> ServingError:

@@ -17,16 +17,14 @@ from serving.loaders.base import LoadOptions, Servable
 from serving.loaders.graph import Graph, node_name, pruned
 from serving.loaders.session_config import session_config, wants_pool
 from serving.priority import at_normal_priority
-from serving.protocol import protos, tensor_proto
+from serving.protocol import protos
 from serving.protocol.predict import Run
 from serving.protocol.signature import (
     DEFAULT_SIGNATURE,
     STRING,
-    Signature,
     Tensor,
     Tensors,
     is_float,
-    read_spec,
 )
 
 Compiled = Callable[[Sequence[Tensor]], list[Tensor]]
@@ -48,7 +46,7 @@ class SessionServable(Servable):
             (runtime.tf.load_op_library if library.endswith(".so") else importlib.import_module)(
                 library
             )
-        self.signatures = {name: _signature(graph, name) for name in graph.signatures}
+        self.signatures = {name: graph.signature(name) for name in graph.signatures}
         defs = protos.SignatureDefMap(signature_def=graph.meta.signature_def)
         self._signature_defs: bytes = defs.SerializeToString()
         self._feeds = {
@@ -80,6 +78,9 @@ class SessionServable(Servable):
                     name=f"{name}/tenserve_read", op="ReadVariableOp", input=[name]
                 )
                 read.attr["dtype"].type = node.attr["dtype"].type
+        for op in {op for name in graph.signatures for op in graph.ops(name)}:
+            if not runtime.has_op(op):  # Inside a function, it would fail only the first call.
+                raise _explain(unusable(f"Op type not registered '{op}'"))
         self._session.extend(graph.meta.graph_def.SerializeToString() + probes.SerializeToString())
         feeds = {tensor: path / "assets" / name for tensor, name in graph.assets().items()}
         if graph.meta.HasField("saver_def") and (path / "variables/variables.index").exists():
@@ -242,17 +243,6 @@ class SessionServable(Servable):
 def _as_array(result: Any) -> Tensor:
     """A scalar comes back as a NumPy scalar or as bytes."""
     return np.asarray(result, STRING if type(result) is bytes else None)
-
-
-def _signature(graph: Graph, name: str) -> Signature:
-    definition = graph.signatures[name]
-    return Signature(
-        inputs={key: read_spec(info) for key, info in sorted(definition.inputs.items())},
-        outputs={key: read_spec(info) for key, info in sorted(definition.outputs.items())},
-        defaults={key: tensor_proto.decode(v, 1 << 31) for key, v in definition.defaults.items()},
-        method_name=definition.method_name,
-        writes_state=graph.writes_state(name),
-    )
 
 
 def _close(expected: Tensor, got: Tensor) -> bool:

@@ -1,0 +1,210 @@
+"""The commands that talk to a running server, through its REST port."""
+
+import json
+import os
+import sys
+import time
+import urllib.error
+import urllib.request
+from argparse import Namespace
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from deployments.environment import token_file
+from deployments.logs import printable
+from serving.errors import Code, ServingError, invalid
+from serving.protocol.sample import sample_body
+
+
+def _token(args: Namespace) -> str:
+    path, url = args.token_file, urlsplit(args.url)
+    if path is None and url.hostname in ("127.0.0.1", "localhost", "::1"):
+        path = found if (found := token_file(url.port or 0)).exists() else None
+    if path is None:
+        return os.environ.get("TENSERVE_TOKEN", "")
+    lines = map(str.strip, path.read_text("utf-8-sig").splitlines())
+    return next((line for line in lines if line and not line.startswith("#")), "")
+
+
+def _send(args: Namespace, path: str, body: bytes | None = None) -> Any:
+    request = urllib.request.Request(args.url.rstrip("/") + path, body)
+    if token := _token(args):
+        request.add_unredirected_header("Authorization", f"Bearer {token}")
+    try:
+        # A proxy from the environment would be shown the token.
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            request, timeout=60
+        ) as reply:
+            return json.load(reply)
+    except urllib.error.HTTPError as error:
+        is_json = error.headers.get_content_type() == "application/json"
+        message = json.load(error)["error"] if is_json else f"{args.url} answered {error.code}."
+        raise ServingError(
+            Code.INVALID_ARGUMENT if error.code == 400 else Code.UNKNOWN, message
+        ) from error
+    except OSError as error:
+        raise ServingError(
+            Code.UNAVAILABLE, f"No server answers at {args.url}: {error}. See --url."
+        ) from error
+
+
+def _admin_path(args: Namespace) -> str:
+    return f"/admin/models/{quote(args.model or '', safe='')}"
+
+
+def _model_path(args: Namespace) -> str:
+    path = f"/v1/models/{quote(args.model, safe='')}"
+    if args.version is not None:
+        return f"{path}/versions/{args.version}"
+    return f"{path}/labels/{quote(args.label, safe='')}" if getattr(args, "label", None) else path
+
+
+def _table(rows: Sequence[Sequence[object]]) -> None:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _show(args: Namespace, document: dict[str, Any]) -> None:
+    if args.json:
+        print(json.dumps(document, indent=2))
+        return
+    rows: list[list[object]] = [
+        ["MODEL", "VERSION", "STATE", "SHARE", "LABELS", "REPLICAS", "MEMORY", "WHY"]
+    ]
+    notes = document["warnings"] if "models" in document else []
+    for model in document.get("models", [document]):
+        name = model["name"]
+        for each in model["versions"]:
+            labels = ",".join(label for label, v in model["labels"].items() if v == each["version"])
+            memory = (
+                f"{each['memory_bytes'] / 1e6:.0f} MB{' shared' * each['shared']}"
+                if each["replicas"]
+                else ""
+            )
+            share = f"{each['share']:.0%}" if each["share"] else ""
+            rows.append(
+                [
+                    name,
+                    each["version"],
+                    each["state"],
+                    share,
+                    labels,
+                    len(each["replicas"]),
+                    memory,
+                    each["reason"],
+                ]
+            )
+        if not model["versions"]:
+            rows.append([name, *["-"] * 6, "no version found"])
+        notes += [f"{name}: {text}" for text in model["warnings"]]
+        notes += [
+            f"{name}: an operator's decision overrides {key} in the config"
+            for key in model["overrides"]
+        ]
+        if trial := model["rollout"]:
+            notes.append(f"{name}: version {trial['version']} is in {trial['stage']}")
+    _table(rows)
+    for note in notes:
+        print(printable(note))
+
+
+def status(args: Namespace) -> None:
+    _show(args, _send(args, _admin_path(args)))
+
+
+def history(args: Namespace) -> None:
+    document = _send(args, f"{_admin_path(args)}/history")
+    if args.json:
+        print(json.dumps(document, indent=2))
+        return
+    events = [
+        (f"{datetime.fromtimestamp(e['at']):%F %T}", e["what"], e["why"])
+        for e in document["history"]
+    ]
+    _table([("WHEN", "WHAT", "WHY"), *events])
+
+
+def _decide(args: Namespace, **fields: object) -> None:
+    body = json.dumps(fields | {"reason": args.reason}).encode()
+    _show(args, _send(args, f"{_admin_path(args)}/{args.command}", body))
+
+
+def label(args: Namespace) -> None:
+    _decide(args, label=args.label, version=args.version)
+
+
+def split(args: Namespace) -> None:
+    shares = {
+        key: share.removesuffix("%")
+        for key, _, share in (each.rpartition("=") for each in args.shares)
+    }
+    if "" in shares or len(shares) != len(args.shares):
+        raise invalid("Give each version or label once, with its share, as in 1=80 2=20.")
+    _decide(args, shares=shares)
+
+
+def promote(args: Namespace) -> None:
+    _decide(args, version=args.version)
+
+
+rollback = promote
+
+
+def _body(text: str) -> bytes:
+    if text == "-":
+        return sys.stdin.buffer.read()
+    return Path(text[1:]).read_bytes() if text.startswith("@") else text.encode()
+
+
+def _sample(args: Namespace) -> str:
+    metadata = _send(args, f"{_model_path(args)}/metadata")
+    return json.dumps(sample_body(metadata["metadata"]["signature_def"]["signature_def"]))
+
+
+def predict(args: Namespace) -> None:
+    if args.body is None:
+        print(_sample(args))
+    else:
+        print(json.dumps(_send(args, f"{_model_path(args)}:predict", _body(args.body))))
+
+
+def wait(args: Namespace) -> None:
+    deadline = time.monotonic() + args.timeout
+    while why := _why_not_available(args):
+        if time.monotonic() > deadline:
+            raise ServingError(Code.DEADLINE_EXCEEDED, f"After {args.timeout:g} s: {why}")
+        time.sleep(0.25)
+    try:
+        _send(args, f"{_model_path(args)}:predict", _body(args.body or _sample(args)))
+    except ServingError as error:
+        hint = "" if args.body else " If the model needs real inputs, give them with --body."
+        raise ServingError(
+            error.code, f"It is available, but a predict failed: {error}{hint}"
+        ) from error
+    print(
+        json.dumps({"available": True})
+        if args.json
+        else printable(f"{args.model} is available, and answers.")
+    )
+
+
+def _why_not_available(args: Namespace) -> str:
+    try:
+        model = _send(args, _admin_path(args))
+    except ServingError as error:
+        return error.message
+    wanted = [each for each in model["versions"] if args.version in (None, each["version"])]
+    if any(each["state"] == "AVAILABLE" for each in wanted):
+        return ""
+    why = " ".join(
+        [f"version {v['version']} is {v['state']}. {v['reason']}" for v in wanted]
+        + model["warnings"]
+    )
+    if args.version is not None and wanted and wanted[0]["state"] == "REJECTED":
+        raise ServingError(Code.FAILED_PRECONDITION, why)
+    return why or "there is no such version."

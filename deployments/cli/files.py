@@ -1,0 +1,126 @@
+"""The commands that work on files, with no server: check, convert, publish and warmup."""
+
+import time
+from argparse import Namespace
+from pathlib import Path
+
+from tqdm import tqdm
+
+from deployments.logs import printable
+from serving.config import documents, model_file
+from serving.config.models import ModelConfig
+from serving.config.server import ServerConfig
+from serving.config.settings import read_models, read_settings
+from serving.engine.requests import Codec
+from serving.engine.warmup import MAX_RECORDS, WARMUP_FILE
+from serving.errors import ServingError, describe, invalid, redact, unusable
+from serving.lifecycle import explain, policy
+from serving.lifecycle.fleet import Fleet
+from serving.lifecycle.record import FORMAT, Record
+from serving.lifecycle.state import Model
+from serving.loaders.base import LoadOptions
+from serving.loaders.graph import Graph
+from serving.protocol import json_document, tfrecord
+from serving.protocol.messages import Method
+from serving.sources import publish as publishing
+from serving.sources.scan import Scanner
+from serving.sources.storage import write_atomically
+
+
+def check(args: Namespace) -> int:
+    """Exits with 1 if the file is invalid, or a model would have nothing to serve."""
+    config = ServerConfig(model_config_file=args.file)
+    settings = read_settings(config)
+    served = [_check_model(model, settings.load_options(model)) for model in read_models(config)]
+    print(f"{sum(served)} of {len(served)} models would be served.")
+    return int(not all(served))
+
+
+def _check_model(config: ModelConfig, options: LoadOptions) -> bool:
+    record = Record(FORMAT)
+    model, scanner = (
+        Model(config, options, record),
+        Scanner(config.base_path, config.model_platform, options),
+    )
+    model.listing = scanner.scan(0, ())
+    while True:  # `latest` looks further down each time it finds a broken version.
+        aspired = policy.aspire(model, record, (), time.time())
+        model.aspired = tuple(sorted(aspired.all() & model.listing.folders.keys(), reverse=True))
+        if model.listing.problem or set(model.aspired) <= model.listing.found.keys():
+            break
+        model.listing = scanner.scan(0, {*model.aspired, *model.listing.found}, recheck=False)
+    whole = [version for version in model.aspired if model.spec(version)]
+    lines = [f"{config.name}: {redact(config.base_path)} ({config.model_platform})"]
+    chosen = config.model_version_policy.model_dump(exclude_none=True) or {"latest": {}}
+    for version in whole:
+        why = [f"policy {next(iter(chosen))}"] * (version in aspired.by_policy)
+        lines.append(f"  version {version}: {', '.join(why + explain.reasons(model, version))}")
+    if own := config.model_dump_json(exclude_unset=True, include=model_file.OWN_SETTINGS).strip(
+        "{}"
+    ):
+        lines.append(f"  settings: {own}")
+    lines += [f"  warning: {text}" for text in explain.warnings(model, Fleet(""), 0)]
+    print(*map(printable, lines), sep="\n")
+    return bool(whole)
+
+
+def convert(args: Namespace) -> None:
+    print(model_file.to_yaml(read_models(ServerConfig(model_config_file=args.file))), end="")
+
+
+def _options(args: Namespace) -> LoadOptions:
+    return LoadOptions(
+        tags=tuple(args.saved_model_tags.split(",")), prefer_tflite=args.command == "publish"
+    )
+
+
+def publish(args: Namespace) -> None:
+    export = Path(args.export)
+    base_path = args.base_path if "://" in args.base_path else str(Path(args.base_path).absolute())
+    config = ModelConfig.read(
+        {"name": "m", "base_path": base_path, "model_platform": args.model_platform}
+    )
+    sizes = publishing.check_export(export, config.model_platform, _options(args))
+    try:
+        with tqdm(total=sum(sizes.values()), unit="B", unit_scale=True, disable=None) as bar:
+            version = publishing.publish(export, sizes, base_path, args.version, bar.update)
+    except Exception as error:  # Each store has its own.
+        raise unusable(f"Nothing was published. {describe(error)}") from error
+    print(f"Published version {version} to {redact(base_path)}")
+
+
+def warmup(args: Namespace) -> None:
+    export, options = Path(args.export), _options(args)
+    publishing.check_export(export, "tensorflow", options)
+    if (export / WARMUP_FILE).exists() and not args.force:
+        raise unusable(f"{export / WARMUP_FILE} exists. Add --force to replace it.")
+    graph = Graph.parse((export / "saved_model.pb").read_bytes(), options.tags)
+    codec = Codec("", 0, {name: graph.signature(name) for name in graph.signatures}, options)
+    records = []
+    for path in map(Path, args.requests):
+        data = path.read_bytes()
+        lines = (
+            documents.decode(data).encode().splitlines()
+            if path.suffix.lower() == ".jsonl"
+            else [data]
+        )
+        for number, body in enumerate(lines, 1):
+            try:
+                records += [_record(codec, body)] if body.strip() else []
+            except ServingError as error:
+                raise invalid(f"{path}, request {number}: {error}") from error
+    if not 0 < len(records) <= MAX_RECORDS:
+        raise invalid(f"Found {len(records)} requests. A warmup file holds 1 to {MAX_RECORDS}.")
+    write_atomically(str(export / WARMUP_FILE), b"".join(records))
+    print(f"Wrote {len(records)} requests to {export / WARMUP_FILE}")
+
+
+def _record(codec: Codec, body: bytes) -> bytes:
+    if "examples" not in json_document.parse(body):
+        request = codec.decode(Method.REST_PREDICT, body)
+    else:
+        try:
+            request = codec.decode(Method.REST_REGRESS, body)
+        except ServingError:
+            request = codec.decode(Method.REST_CLASSIFY, body)
+    return tfrecord.encode(codec.prediction_log(request, None).SerializeToString())

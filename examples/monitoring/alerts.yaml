@@ -1,0 +1,23 @@
+groups:
+  - name: tenserve
+    rules:
+      - alert: ModelNotServing
+        expr: tenserve_available_versions == 0
+        for: 5m
+        annotations: {summary: "{{ $labels.model_name }} has no version available"}
+      - alert: VersionCannotLoad
+        expr: tenserve_failed_versions > 0
+        for: 15m
+        annotations: {summary: "A wanted version of {{ $labels.model_name }} cannot load; see `tenserve status`"}
+      - alert: ManyFailedRequests
+        expr: >-
+          sum by(model_name)(rate(:tensorflow:serving:request_count{status!="OK"}[5m]))
+          / sum by(model_name)(rate(:tensorflow:serving:request_count[5m])) > 0.05
+        for: 5m
+        annotations: {summary: "Over 5% of the requests to {{ $labels.model_name }} fail"}
+      - alert: StorageNotListed
+        expr: tenserve_storage_staleness_seconds > 300
+        annotations: {summary: "The base path of {{ $labels.model_name }} cannot be listed"}
+      - alert: ConfigRejected
+        expr: increase(tenserve_rejected_reloads_total[10m]) > 0
+        annotations: {summary: "A config change was refused"}

@@ -1,0 +1,88 @@
+from dataclasses import replace
+
+import pytest
+
+from serving.lifecycle.state import ReplicaReport
+from serving.lifecycle.table import GatewayReport
+from tests.serving.lifecycle.test_versions import world_with
+from tests.support.world import World
+
+
+def crowd(count, **flags):
+    world = World(**flags)
+    world.put(1)
+    world.configure_all([{"name": f"m{i}", "base_path": "/m"} for i in range(count)])
+    return world.run()
+
+
+@pytest.mark.parametrize(("models", "hosts"), [(3, 3), (7, 1), (200, 2)])
+def test_small_versions_share_once_there_are_many(models, hosts):
+    assert len(crowd(models).replicas()) == hosts
+
+
+def test_a_shared_replica_that_grew_is_replaced_without_a_gap():
+    world = crowd(8, shared_replica_growth_bytes=100)
+    ((name, host),) = world.manager.fleet.hosts.items()
+    (replica,) = host.replicas.values()
+    report = ReplicaReport(name, replica.address, loaded=replica.loaded)
+    world.manager.hear_replica(replace(report, memory=101), world.now)
+    assert all(world.run(1).serves(name="m3") == 1 for _ in range(30))
+    assert len(world.replicas()) == 1
+    assert name not in world.manager.fleet.hosts
+
+
+def test_a_version_whose_call_crashed_a_shared_replica_moves_out():
+    world = crowd(8)
+    lost = {world.manager.table.models["m3"].versions[1].instance}
+    world.manager.hear_gateway(GatewayReport("gateway", 0, lost=lost), world.now)
+    assert sorted(len(host.specs) for host in world.run().manager.fleet.hosts.values()) == [1, 7]
+
+
+@pytest.mark.parametrize(
+    ("content", "config", "replicas", "share"),
+    [
+        ("good", {}, 4, 0.01),
+        ("good", {"replicas": 2, "resources": {"gpus": 0.5}}, 2, 0.5),
+        ("good", {"resources": {"gpus": 0}}, 1, 0),
+        ("stateful", {}, 1, 0.01),
+        ("stateful", {"replicas": 3}, 3, 0.01),
+    ],
+)
+def test_use_of_four_gpus(content, config, replicas, share):
+    (host,) = world_with({1: content}, {"gpus": 4}, **config).manager.fleet.hosts.values()
+    assert (host.count, host.resources.gpus) == (replicas, share)
+
+
+@pytest.mark.parametrize(("content", "ends_on"), [("good", 2), ("broken", 1)])
+def test_a_swap_on_full_gpus_goes_replica_by_replica(content, ends_on):
+    world = world_with(
+        {1: "good"}, {"gpus": 3, "max_num_load_retries": 0}, replicas=3, resources={"gpus": 1}
+    )
+    world.put(2, content)
+    assert all(world.run(1).serves() for _ in range(200))
+    assert len(world.manager.table.models["m"].versions[ends_on].replicas) == 3
+    assert world.replicas() == [3]
+
+
+def test_a_swap_without_room_keeps_the_old_version_and_says_why():
+    world = world_with({1: "good"}, {"gpus": 1}, resources={"gpus": 1})
+    world.put(2)
+    assert world.run(2000).serves() == 1
+    assert world.manager.models["m"].warnings == (
+        "version 2 waits for a node with room for gpus: 1.0.",
+    )
+
+
+def test_autoscaling_follows_the_calls():
+    world = world_with({1: "good"}, replicas={"min": 0, "max": 4, "scale_down_seconds": 30})
+    for calls, seconds, replicas in [
+        (9, 2, [3]),
+        (99, 2, [4]),
+        (1, 20, [4]),
+        (1, 60, [1]),
+        (0, 40, []),
+        (1, 2, [1]),
+    ]:
+        world.calls = calls
+        assert world.run(seconds).replicas() == replicas
+        assert world.states() == {1: "AVAILABLE"}

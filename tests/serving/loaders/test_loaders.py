@@ -1,0 +1,233 @@
+import os
+import shutil
+import subprocess
+import sys
+import threading
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from serving import machine
+from serving.engine.loading import check_memory
+from serving.engine.runner import Runner
+from serving.engine.warmup import WARMUP_FILE, warm
+from serving.errors import ServingError
+from serving.loaders import freeze
+from serving.loaders.base import LoadOptions, find_loader
+from serving.loaders.session_config import session_config
+from serving.priority import at_low_priority, at_normal_priority
+from serving.protocol import protos, tfrecord
+from serving.sources.publish import check_export
+from tests.conformance.make_models import save, signature, spec
+from tests.support.models import write_table
+
+
+def load(path, platform="tensorflow", **settings):
+    options = LoadOptions(**settings)
+    check_export(path, platform, options)
+    servable = find_loader(platform).load(path, options)
+    return servable, servable.optimize(warm(Runner("m", 1, servable, options), path, options))
+
+
+def run(servable, **inputs):
+    return servable.run(
+        "serving_default", inputs, servable.signatures["serving_default"].output_names
+    )
+
+
+@pytest.fixture
+def copy(exports, tmp_path):
+    return lambda *kind: shutil.copytree(exports.path(*kind), tmp_path / "copy")
+
+
+NEEDED = ["saved_model.pb", "variables/variables.index", "variables/variables.data-00000-of-00001"]
+
+
+@pytest.mark.parametrize("name", [*NEEDED, "assets/words.txt"])
+def test_a_missing_file_is_named(copy, name):
+    path = copy("vocabulary")
+    (path / name).unlink()
+    with pytest.raises(ServingError, match=f"{name} is missing"):
+        load(path)
+
+
+@pytest.mark.parametrize("name", NEEDED)
+@pytest.mark.parametrize("part", [0, 0.5, 0.99])
+def test_a_file_cut_short_is_named(copy, name, part):
+    path = copy("vocabulary")
+    os.truncate(path / name, int((path / name).stat().st_size * part))
+    with pytest.raises(ServingError, match=name):
+        check_export(path, "tensorflow", LoadOptions())
+
+
+def test_a_model_without_variables_needs_no_checkpoint(copy):
+    path = copy("echo")
+    shutil.rmtree(path / "variables")
+    assert run(load(path)[0], x=np.float32([3]))["y"] == 3
+
+
+def test_wrong_tags_name_the_right_ones(exports):
+    with pytest.raises(ServingError, match=r"\[\['serve'\]\].*--saved_model_tags"):
+        load(exports.path("affine", 1), tags=("serve", "gpu"))
+
+
+def test_keras_inside_a_module_is_refused_with_the_cure(tmp_path):
+    root = tf.Module()
+    root.model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    root.serve = tf.function(lambda x: root.model(x), input_signature=[spec("float32", None, 2)])
+    tf.saved_model.save(root, str(tmp_path), signatures=root.serve)
+    with pytest.raises(ServingError, match=r"model\.export"):
+        load(tmp_path)
+
+
+def test_a_missing_op_names_its_likely_package(copy):
+    path = copy("affine", 1)
+    model = protos.SavedModel.FromString((path / "saved_model.pb").read_bytes())
+    model.meta_graphs[0].graph_def.node.add(name="split", op="RegexSplitWithOffsets")
+    (path / "saved_model.pb").write_bytes(model.SerializeToString())
+    with pytest.raises(ServingError, match=r"RegexSplitWithOffsets.*tensorflow_text.*op_libraries"):
+        load(path)
+
+
+def test_a_missing_op_inside_a_function_fails_the_load_too(copy):
+    path = copy("affine", 1)
+    data = (path / "saved_model.pb").read_bytes()
+    (path / "saved_model.pb").write_bytes(data.replace(b"AddV2", b"IO>V2"))
+    with pytest.raises(ServingError, match=r"IO>V2.*tensorflow_io"):
+        load(path)
+
+
+def test_compiled_functions_run_without_a_flag(tmp_path):
+    double = tf.function(lambda x: x * 2, jit_compile=True)
+    save(
+        tmp_path,
+        {"serving_default": signature(lambda x: {"y": double(x)}, x=spec("float32", None))},
+    )
+    assert run(load(tmp_path)[0], x=np.float32([4]))["y"] == 8
+
+
+@pytest.mark.parametrize(
+    ("records", "problem"),
+    [
+        (b"junk", "corrupt"),
+        (tfrecord.encode(b"") * 1001, "more than 1000"),
+        (
+            tfrecord.encode(protos.PredictionLog(session_run_log={}).SerializeToString()),
+            "session_run_log",
+        ),
+        (tfrecord.encode(protos.PredictionLog(predict_log={}).SerializeToString()), "Missing"),
+    ],
+    ids=range(4),
+)
+def test_a_bad_warmup_file_fails_the_load(copy, records, problem):
+    path = copy("affine", 1)
+    (path / WARMUP_FILE).parent.mkdir()
+    (path / WARMUP_FILE).write_bytes(records)
+    with pytest.raises(ServingError, match=problem):
+        load(path)
+    assert load(path, warmup=False)
+
+
+def test_freezing_keeps_the_results(exports):
+    x = np.random.default_rng(5).normal(size=(7, 4)).astype("f")
+    (frozen, note), (plain, off) = (
+        load(exports.path("network"), freeze=on) for on in (True, False)
+    )
+    assert (note.split()[0], off) == ("froze", "not frozen: turned off")
+    np.testing.assert_allclose(
+        run(frozen, features=x)["output_0"], run(plain, features=x)["output_0"], rtol=1e-5
+    )
+
+
+def test_a_frozen_graph_shares_the_tables(exports):
+    servable, note = load(exports.path("vocabulary"))
+    assert note.startswith("froze 1 ")
+    assert run(servable, x=np.array([b"c", b"?"], object))["y"].tolist() == [20, -10]
+
+
+def test_freezing_falls_back_when_results_differ(exports, monkeypatch):
+    rewrite = freeze.rewrite
+    monkeypatch.setattr(
+        freeze,
+        "rewrite",
+        lambda graph, values: rewrite(graph, {k: np.asarray(v + 1) for k, v in values.items()}),
+    )
+    servable, note = load(exports.path("affine", 1))
+    assert "would change" in note
+    assert run(servable, x=np.float32([1]))["y"] == 2
+
+
+def test_stateful_random_and_large_variables_are_not_frozen(exports, tmp_path):
+    scale = tf.Variable(1.0)
+    noisy = signature(lambda x: {"y": x + scale * tf.random.normal([1])}, x=spec("float32", None))
+    save(tmp_path, {"serving_default": noisy}, scale=scale)
+    for path in (exports.path("counter"), tmp_path, exports.path("heavy", 20)):
+        assert load(path)[1].startswith("not frozen")
+
+
+def test_tflite(exports, tmp_path):
+    converter = tf.lite.TFLiteConverter.from_saved_model(str(exports.path("affine", 5)))
+    (tmp_path / "model.tflite").write_bytes(converter.convert())
+    for servable, _ in (load(tmp_path, "tflite"), load(tmp_path, prefer_tflite=True)):
+        assert run(servable, x=np.float32([1, 2]))["y"].tolist() == [6, 7]
+    with pytest.raises(ServingError, match="--prefer_tflite_model"):
+        load(tmp_path)
+
+
+def test_lookup_table(tmp_path):
+    np.savez(tmp_path / "table.npz", keys=["é", "b"], values=np.float32([[1, 2], [3, 4]]))
+    outputs = run(
+        load(tmp_path, "lookup_table")[0], keys=np.array([b"b", b"?", "é".encode()], object)
+    )
+    assert outputs["values"].tolist() == [[3, 4], [0, 0], [1, 2]]
+    assert outputs["found"].tolist() == [True, False, True]
+    assert (
+        run(load(write_table(tmp_path / "1", 1) / "1", "lookup_table")[0], keys=np.array([2]))[
+            "values"
+        ]
+        == 3
+    )
+
+
+def test_session_config():
+    chosen = session_config(LoadOptions(cpus=1.5, gpu_memory_fraction=0.25), 64)
+    assert (
+        chosen.intra_op_parallelism_threads,
+        chosen.gpu_options.per_process_gpu_memory_fraction,
+    ) == (2, 0.25)
+    given = protos.ConfigProto(intra_op_parallelism_threads=3).SerializeToString()
+    chosen = session_config(LoadOptions(session_config=given), 64)
+    assert (chosen.intra_op_parallelism_threads, chosen.inter_op_parallelism_threads) == (3, 64)
+    assert chosen.gpu_options.allow_growth
+    assert not chosen.gpu_options.per_process_gpu_memory_fraction
+
+
+def test_a_cgroup_limits_memory_and_cpus(tmp_path, monkeypatch):
+    files = {
+        "memory.max": "1000",
+        "memory.current": "900",
+        "memory.stat": "inactive_file 50",
+        "cpu.max": "50000 100000",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(machine, "_groups", lambda _: [tmp_path])
+    assert (machine.free_memory(), machine.cpus()) == (150, 1)
+    with pytest.raises(ServingError, match="about 550 MB, and 100 MB are free"):
+        check_memory(500_000_000, 100_000_000, False)
+
+
+def test_only_the_loading_thread_has_low_priority():
+    def niceness():
+        return os.getpriority(os.PRIO_PROCESS, threading.get_native_id())
+
+    usual = niceness()
+    low, normal = at_low_priority(lambda: (niceness(), at_normal_priority(niceness)))
+    assert low > normal == usual == niceness()
+
+
+def test_loading_does_not_import_keras():
+    code = "import sys, serving.loaders.runtime; sys.exit('keras' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0

@@ -1,0 +1,243 @@
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import fsspec
+import pytest
+
+from serving.errors import ServingError
+from serving.lifecycle.record import Record
+from serving.loaders.base import LoadOptions
+from serving.sources import records, storage
+from serving.sources.base import File, FsspecSource
+from serving.sources.cache import staged
+from serving.sources.publish import check_export, publish
+from serving.sources.scan import Scanner, version_folders
+from serving.sources.storage import open_store
+from tests.support import stores
+from tests.support.server import REPOSITORY
+
+
+@pytest.fixture(scope="module")
+def relay():
+    with stores.s3_server() as port, pytest.MonkeyPatch.context() as patch:
+        relay = stores.Relay(port)
+        patch.setenv("S3_ENDPOINT", f"127.0.0.1:{relay.port}")
+        patch.setenv("S3_USE_HTTPS", "0")
+        patch.delenv("AWS_ENDPOINT_URL", raising=False)
+        open_store("s3://models")[0].mkdir("models")
+        yield relay
+        relay.close()
+
+
+@pytest.fixture(scope="module")
+def s3(relay):
+    return "s3://models"
+
+
+@pytest.fixture(scope="module")
+def gcs():
+    with stores.gcs_server() as port, pytest.MonkeyPatch.context() as patch:
+        options = {"token": "anon", "endpoint_url": f"http://127.0.0.1:{port}", "project": "test"}
+        for protocol in ("gs", "gcs"):
+            patch.setitem(fsspec.config.conf, protocol, options)
+        yield "gs://models"
+
+
+@pytest.fixture(scope="module")
+def azure():
+    with stores.azure_server() as connection, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AZURE_STORAGE_CONNECTION_STRING", connection)
+        open_store("az://models")[0].mkdir("models")
+        yield "az://models"
+
+
+@pytest.fixture
+def local(tmp_path):
+    return str(tmp_path / "store")
+
+
+@pytest.fixture(params=["local", "s3", "gcs", "azure"])
+def base(request):
+    return f"{request.getfixturevalue(request.param)}/{uuid.uuid4().hex}"
+
+
+def upload(export, base, version=None, progress=int):
+    return publish(
+        export, check_export(export, "tensorflow", LoadOptions()), base, version, progress
+    )
+
+
+def scanner(base):
+    return Scanner(base, "tensorflow", LoadOptions())
+
+
+def stage(base, version, cache, limit=1 << 30):
+    found = scanner(base).scan(0, [version]).found[version]
+    return staged(base, found.folder, found.fingerprint, cache, limit)
+
+
+def test_version_names():
+    names = [
+        "0010",
+        "+5",
+        "-3",
+        "0",
+        "1e3",
+        "1_0",
+        "tmp-1",
+        "007",
+        "7",
+        "٣",
+        str(2**63),
+        "3_$folder$",
+    ]
+    assert version_folders(names) == {10: "0010", 5: "+5", -3: "-3", 0: "0", 7: "7"}
+
+
+def test_publish_list_and_stage(base, exports, tmp_path):
+    export, watching = exports.path("vocabulary"), scanner(base)
+    assert "xport a model to" in watching.scan(0, []).problem
+    whole = []
+    assert (
+        upload(
+            export,
+            base,
+            progress=lambda _: whole.append(
+                [f for f in scanner(base).scan(0, [1]).found.values() if not f.problem]
+            ),
+        )
+        == 1
+    )
+    assert whole
+    assert not any(whole)
+    assert upload(export, base) == 2
+    listing = watching.scan(1, [2])
+    assert (listing.folders, listing.problem, listing.found[2].problem) == (
+        {1: "1", 2: "2"},
+        "",
+        "",
+    )
+    assert watching.scan(2, [2]).found == listing.found
+    with stage(base, 2, tmp_path / "cache") as path:
+        assert (path / "assets/words.txt").read_text() == "a\nb\nc\n"
+    with pytest.raises(ServingError, match="version 2 already"):
+        upload(export, base, 2)
+
+
+def test_a_changed_file_changes_the_fingerprint(base, exports):
+    upload(exports.path("vocabulary"), base)
+    watching = scanner(base)
+    before = watching.scan(0, [1]).found[1]
+    storage.write_atomically(f"{base}/1/assets/words.txt", b"x\ny\nz\n")
+    assert watching.scan(1, [1]).found[1].changing
+    after = watching.scan(2, [1]).found[1]
+    assert not after.changing
+    assert after.fingerprint != before.fingerprint
+
+
+@pytest.mark.parametrize(
+    "kind", ["local", "s3", "azure"]
+)  # The GCS emulator ignores preconditions.
+def test_publishers_that_race_get_a_number_each(kind, request, exports):
+    base = f"{request.getfixturevalue(kind)}/race"
+    paths = [exports.path("affine", offset) for offset in range(1, 5)]
+    with ThreadPoolExecutor(4) as pool:
+        numbers = list(pool.map(lambda path: upload(path, base), paths))
+    assert len(set(numbers)) == 4
+    data = "variables/variables.data-00000-of-00001"
+    for number, path in zip(numbers, paths, strict=True):
+        assert storage.read_small_file(f"{base}/{number}/{data}") == (path / data).read_bytes()
+
+
+def test_a_record_survives_the_store(base):
+    url = records.record_url(base, "../a/b", "/m")
+    assert records.read_record(url) == Record(1)
+    records.write_record(url, Record(1, promoted=3))
+    assert records.read_record(url).promoted == 3
+    for damaged in (b"", b"{}", b'{"format": 1, "promo', b'{"format": 2}'):
+        storage.write_atomically(url, damaged)
+        with pytest.raises(ServingError, match="state file"):
+            records.read_record(url)
+
+
+def test_a_state_file_of_format_1_opens_whole():
+    record = records.read_record(str(REPOSITORY / "tests/fixtures/state-format-1.json"))
+    assert (record.promoted, record.previous, record.labels["stable"].version) == (2, 1, 1)
+    assert (record.rejected[3].evidence[0].candidate.errors, record.rejected[4].fingerprint) == (
+        12,
+        None,
+    )
+    assert (record.trial.evidence[1].outputs["serving_default/y"].largest, record.split.shares) == (
+        0.5,
+        {"1": 20, "2": 80},
+    )
+    assert record.history[0].what == "version 2 was promoted"
+
+
+def test_markers_and_more_than_a_page_of_keys(s3, exports):
+    upload(exports.path("affine", 1), f"{s3}/paged", 5000)
+    store, root = open_store(f"{s3}/paged")
+    store.pipe(
+        {f"{root}/{n}/x": b"" for n in range(1005)} | {f"{root}/5000/variables_$folder$": b""}
+    )
+    store.call_s3("put_object", Bucket="models", Key="paged/5000/assets/")
+    listing = scanner(f"{s3}/paged").scan(0, [5000])
+    assert (len(listing.folders), listing.found[5000].problem) == (1006, "")
+
+
+@pytest.mark.parametrize("fault", ["forbidden", "down"])
+def test_a_failed_listing_is_not_an_empty_one(s3, relay, exports, fault, monkeypatch):
+    watching = scanner(f"{s3}/{fault}")
+    upload(exports.path("affine", 1), f"{s3}/{fault}")
+    before = watching.scan(0, [1])
+    monkeypatch.setattr(relay, fault, True)
+    after = watching.scan(1, [1])
+    assert "Cannot list" in after.problem
+    assert (after.folders, after.found) == (before.folders, before.found)
+
+
+def test_an_outage_during_a_download_leaves_nothing_behind(s3, relay, exports, tmp_path):
+    upload(exports.path("affine", 1), f"{s3}/cut")
+    attempt = stage(f"{s3}/cut", 1, tmp_path / "cache")
+    relay.cut_on = b"variables.data"
+    try:
+        with pytest.raises(Exception, match=r"(?i)connect"), attempt:
+            pass
+    finally:
+        relay.cut_on, relay.down = None, False
+    assert not [path for path in (tmp_path / "cache").iterdir() if path.is_dir()]
+    with stage(f"{s3}/cut", 1, tmp_path / "cache") as path:
+        assert check_export(path, "tensorflow", LoadOptions())
+
+
+def test_the_cache_downloads_once_and_evicts_only_what_is_unused(s3, relay, exports, tmp_path):
+    base, cache = f"{s3}/cached", tmp_path / "cache"
+    for _ in range(3):
+        upload(exports.path("affine", 1), base)
+    again = stage(base, 1, cache, 0)
+    with stage(base, 1, cache, 0) as kept:
+        relay.requests.clear()
+        with again as same:
+            assert (same, relay.requests) == (kept, [])
+        with stage(base, 2, cache, 0) as unused:
+            assert unused.exists()
+        with stage(base, 3, cache, 0):
+            assert (kept.exists(), unused.exists()) == (True, False)
+    assert cache.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_remote_name_cannot_leave_the_cache(monkeypatch, tmp_path):
+    from serving.sources.base import fingerprint
+
+    files = {"../../outside": File(0, "")}
+    monkeypatch.setattr(FsspecSource, "files", lambda *_: files)
+    with (
+        pytest.raises(ServingError, match="outside its version"),
+        staged("memory://m", "1", fingerprint(files), tmp_path / "c", 0),
+    ):
+        pass
+
+
+def test_a_missing_extra_names_its_install_command(monkeypatch):
+    monkeypatch.setattr(storage, "find_spec", lambda _: None)
+    assert "pip install 'tenserve[gcs]'" in scanner("gs://b/m").scan(0, []).problem

@@ -1,0 +1,27 @@
+"""A lookup table that does what the file `fault` beside it says."""
+
+import os
+import threading
+
+from serving.loaders.lookup_table import LookupTableLoader
+
+
+class FaultyLoader(LookupTableLoader):
+    def load(self, path, options):
+        fault = (path / "fault").read_text()
+        if fault == "crash":
+            os.abort()
+        if fault == "hang":
+            threading.Event().wait()
+        table = super().load(path, options)
+        run = table.run
+
+        def faulty_run(signature, inputs, outputs):
+            if fault == "crash on 13" and 13 in inputs["keys"]:
+                os.abort()
+            if fault == "wait":
+                threading.Event().wait(0.1)
+            return run(signature, inputs, outputs)
+
+        table.run = faulty_run
+        return table
