@@ -14,6 +14,7 @@ os.environ.update(
     NO_GCE_CHECK="true",
     GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
     RAY_USAGE_STATS_ENABLED="0",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     TF_CPP_MIN_LOG_LEVEL="3",
     no_proxy="*",
 )

@@ -3,6 +3,7 @@
 import os
 import ssl
 
+from deployments.tls import server_context
 from serving.config.settings import Listener, Settings, read_models
 from serving.errors import invalid, unusable
 from serving.lifecycle.fleet import Fleet
@@ -34,15 +35,8 @@ def check_tls(listener: Listener) -> None:
         ("ssl_config_file", listener.grpc_tls),
         ("rest_ssl_config_file", listener.rest_tls),
     ):
-        if tls is None:
-            continue
-        with open(os.memfd_create("pem"), "w") as file:
-            print(tls.server_key, tls.server_cert, sep="\n", file=file, flush=True)
-            try:
-                ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
-                    f"/proc/self/fd/{file.fileno()}", password=""
-                )
-            except ssl.SSLError as error:
-                raise invalid(
-                    f"--{flag}: server_key and server_cert are not a valid pair ({error.reason})."
-                ) from error
+        try:
+            if tls:
+                server_context(tls)
+        except ssl.SSLError as error:
+            raise invalid(f"--{flag}: its key or certificates are not valid ({error}).") from error

@@ -4,6 +4,7 @@ import asyncio
 import os
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,7 +23,12 @@ _TRIM_SECONDS = 30.0
 
 
 def run(
-    settings: Settings, folder: Path, token: str, started: threading.Event, stop: threading.Event
+    settings: Settings,
+    folder: Path,
+    token: str,
+    started: threading.Event,
+    stop: threading.Event,
+    end: Callable[..., None],
 ) -> None:
     """Sets `started` once there is something to stop with care, and returns after `stop`."""
     config = settings.config
@@ -40,19 +46,19 @@ def run(
             object_store_memory=80 << 20,
             _temp_dir=str(folder),
         )
-        threading.Thread(target=_look_after_ray, args=(folder,), daemon=True).start()
+        threading.Thread(target=_look_after_ray, args=(folder, end), daemon=True).start()
     serve.start(proxy_location="Disabled")
     ray_private.run_apps(
         [serve.RunTarget(application(config, token), APP, None, worker.OPTIONS["logging_config"])]
     )
     try:
-        asyncio.run(_follow(settings, started, stop))
+        asyncio.new_event_loop().run_until_complete(_follow(settings, started, stop))
     finally:
         if config.ray_address:
             serve.delete(APP)
 
 
-def _look_after_ray(folder: Path) -> None:
+def _look_after_ray(folder: Path, end: Callable[..., None]) -> None:
     trimmed = time.monotonic()
     while ray_private.core_is_alive():
         time.sleep(1)
@@ -64,8 +70,7 @@ def _look_after_ray(folder: Path) -> None:
         if time.monotonic() - trimmed > _TRIM_SECONDS:
             trimmed = time.monotonic()
             embedded.trim_logs(folder)
-    logger.error("The embedded Ray died.")
-    os._exit(1)
+    end(1, "The embedded Ray died.")
 
 
 async def _follow(settings: Settings, started: threading.Event, stop: threading.Event) -> None:
@@ -73,11 +78,12 @@ async def _follow(settings: Settings, started: threading.Event, stop: threading.
     watcher = worker.connect(worker.WATCHER, APP)
     if config.ray_address:
         started.set()
+    else:
+        loop = asyncio.get_running_loop()
+        loop.run_in_executor(None, stop.wait).add_done_callback(lambda _: watcher.stop.remote())
     while not (stop.is_set() and config.ray_address):
         try:
-            lines, gateway, waiting = await asyncio.wait_for(
-                watcher.progress.remote(stop.is_set()), 5
-            )
+            lines, gateway, waiting = await asyncio.wait_for(watcher.progress.remote(), 5)
         except Exception:
             app = serve.status().applications.get(APP)
             if app is None or app.status == "DEPLOY_FAILED":

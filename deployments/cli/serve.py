@@ -45,7 +45,7 @@ def _run(
     folder: Path,
     token: str,
     parent: Parent,
-    end: Callable[[int], None],
+    end: Callable[..., None],
 ) -> None:
     started, stop = threading.Event(), threading.Event()
 
@@ -66,12 +66,10 @@ def _run(
         embedded.prepare_environment(folder, not config.ray_address)
         from deployments.cli import running  # Imports Ray, which reads the environment.
 
-        running.run(settings, folder, token, started, stop)
+        running.run(settings, folder, token, started, stop, end)
         logger.info("Stopped")
     except ServingError as error:
-        logger.error("%s", error)
-        end(255)
+        end(255, error.message)
     except Exception as error:
-        logger.error("%s", describe(error))
-        end(1)
+        end(1, describe(error))
     end(0)

@@ -5,12 +5,15 @@ import os
 import select
 import shutil
 import signal
+import threading
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from deployments.logs import logger
 
 _PR_SET_CHILD_SUBREAPER = 36
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -40,7 +43,7 @@ def _end_descendants(leftovers: Sequence[Path]) -> None:
 
 
 def supervise(
-    work: Callable[[Parent, Callable[[int], None]], None], leftovers: Sequence[Path]
+    work: Callable[[Parent, Callable[..., None]], None], leftovers: Sequence[Path]
 ) -> int:
     """Run `work` in a child, and return its exit code. It ends by calling its second argument."""
     reading, writing = os.pipe()
@@ -59,7 +62,12 @@ def supervise(
         for number in _STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
 
-        def end(code: int) -> None:
+        ending = threading.Lock()
+
+        def end(code: int, error: str = "") -> None:
+            ending.acquire()  # For good: what this kills would make other threads call it too.
+            if error:
+                logger.error("%s", error)
             _end_descendants(leftovers)
             os._exit(code)
 

@@ -10,13 +10,13 @@ from typing import Any
 import ray
 
 from deployments import ports, worker
-from deployments.gateway import request_log
-from deployments.gateway.exchange import Context
+from deployments.gateway import http1, http2, request_log
+from deployments.gateway.context import Context
 from deployments.gateway.grpc import Grpc
-from deployments.gateway.listener import Port
 from deployments.gateway.rest import Rest
 from deployments.gateway.router import Router
 from deployments.gateway.targets import Reach
+from deployments.tls import server_context
 from serving.config.settings import Listener
 from serving.errors import Code, ServingError, describe
 from serving.lifecycle.table import GatewayReport
@@ -34,7 +34,7 @@ class Gateway:
         node = ray.get_runtime_context().get_node_id() if listener.config.local_lane else None
         self._router = Router(Reach(node, partial(worker.connect, worker.REPLICA)), listener.config)
         self._context = Context(listener, self._router, self._ask_watcher, on_head)
-        self._ports: list[Port] = []
+        self._ports: list[http1.Port | http2.Port] = []
         self._problem = ""
         self._stop = asyncio.Event()
         self._serving = asyncio.create_task(self._serve())
@@ -89,13 +89,18 @@ class Gateway:
         self._ports = []
 
     async def _open(self) -> None:
-        listener, rest, grpc = self._listener, Rest(self._context), Grpc(self._context)
-        apps = {"rest_api_port": (rest, listener.rest_tls), "port": (grpc, listener.grpc_tls)}
-        opened = []
+        listener = self._listener
+        opened: list[http1.Port | http2.Port] = []
         try:
             for flag, listening in ports.bind_all(listener.config).items():
-                app, tls = apps.get(flag, (grpc, None))
-                opened.append(Port(app, listening, listener, tls, app is grpc))
+                if flag == "rest_api_port":
+                    context = server_context(listener.rest_tls) if listener.rest_tls else None
+                    opened.append(
+                        http1.Port(Rest(self._context), listening, listener.config, context)
+                    )
+                else:
+                    tls = listener.grpc_tls if flag == "port" else None
+                    opened.append(http2.Port(Grpc(self._context), listening, listener, tls))
             for port in opened:
                 await port.open()
         except Exception as error:
@@ -119,7 +124,7 @@ class Gateway:
         """For other Serve apps: see deployments.client."""
         router, now = self._router, monotonic()
         call = Call(0, Method.PREDICT, 0, 0.0, memoryview(request))
-        reply = await router.submit(spec, call, b"", now, now + seconds, None)
+        reply = await router.submit(spec, call, b"", now, now + seconds)
         try:
             reply = await router.recover(spec, call, b"", now + seconds, reply)
         except ServingError as error:

@@ -4,9 +4,7 @@ import asyncio
 import math
 from asyncio import Future
 from collections import deque
-from collections.abc import Awaitable, Callable
 from time import monotonic
-from typing import Any
 
 import msgspec
 
@@ -26,7 +24,6 @@ from serving.protocol.messages import (
     Reply,
 )
 
-Receive = Callable[[], Awaitable[Any]]
 _SWEEP_SECONDS = 0.01
 _MESSAGE_SECONDS = 0.008
 _MESSAGE_CALLS = 32
@@ -42,19 +39,11 @@ class Pending(msgspec.Struct):
     future: Future[Reply]
     queued_at: float
     deadline: float
-    receive: Receive | None
     retried: bool = False
 
     def end(self, code: int, text: bytes = b"") -> None:
         if not self.future.done():
             self.future.set_result(Reply(0, code, text))
-
-    def watch_client(self) -> None:
-        """Listening for a hang-up costs too much to do for calls that hardly wait."""
-        assert self.receive
-        hang_up, self.receive = asyncio.ensure_future(self.receive()), None
-        hang_up.add_done_callback(lambda _: self.end(Code.CANCELLED, b"The client left."))
-        self.future.add_done_callback(lambda _: hang_up.cancel())
 
 
 class Dispatcher:
@@ -83,15 +72,13 @@ class Dispatcher:
         self.targets.update(route)
         self._dispatch()
 
-    def submit(
-        self, call: Call, now: float, deadline: float, receive: Receive | None
-    ) -> Future[Reply]:
+    def submit(self, call: Call, now: float, deadline: float) -> Future[Reply]:
         queue = self.queue
         self._bytes += len(call.body)
         if len(queue) >= self._room or self._bytes > self._max_bytes:
             self._check_room(len(call.body))
         future: Future[Reply] = Future(loop=self._loop)
-        queue.append(Pending(call, future, now, deadline, receive))
+        queue.append(Pending(call, future, now, deadline))
         if len(queue) == 1:
             if self._crowded or self.running:
                 self._loop.call_soon(self._dispatch)  # The calls that arrived with it join it.
@@ -275,8 +262,6 @@ class Dispatcher:
                 pending.end(NOT_HERE if pending.retried else NOT_RUN)  # The caller routes it anew.
             elif stranded and waited > _MAX_WAIT_SECONDS:
                 pending.end(Code.UNAVAILABLE, b"No replica of the version is running.")
-            elif pending.receive and waited > 2 * PATIENCE_SECONDS:
-                pending.watch_client()
             ended |= pending.future.done()
         if ended:
             self.queue = deque(pending for pending in self.queue if not pending.future.done())

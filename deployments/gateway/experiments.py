@@ -70,7 +70,7 @@ class Experiments:
 
     def _send(self, route: Route, call: Call, deadline: float) -> asyncio.Future[Reply]:
         try:
-            return self._dispatchers[route.instance].submit(call, monotonic(), deadline, None)
+            return self._dispatchers[route.instance].submit(call, monotonic(), deadline)
         except (KeyError, ServingError):
             shed = asyncio.get_running_loop().create_future()
             shed.set_result(Reply(0, Code.CANCELLED, b""))
@@ -97,13 +97,13 @@ class Experiments:
             or experiment.stage == WARM
             or experiment.route.instance == route.instance
         ):
-            return await serving.submit(call, monotonic(), deadline, None)
+            return await serving.submit(call, monotonic(), deadline)
         call.flags |= JUDGE
         shares = {route.version: 1 - experiment.share, experiment.route.version: experiment.share}
         shares = {version: share for version, share in shares.items() if share}
         if key is not None and experiment.share and pick(shares, key) != route.version:
             return await self._canary(experiment, route, call, deadline)
-        reply = await serving.submit(call, monotonic(), deadline, None)
+        reply = await serving.submit(call, monotonic(), deadline)
         if _says_nothing(reply):
             return reply
         if experiment.stage > SHADOW and _is_good(reply):
@@ -148,7 +148,7 @@ class Experiments:
         if route.instance not in self._dispatchers:
             return reply
         again = Call(0, call.method, flags, 0.0, call.body)
-        second = await self._dispatchers[route.instance].submit(again, monotonic(), deadline, None)
+        second = await self._dispatchers[route.instance].submit(again, monotonic(), deadline)
         if second.code == NOT_REPLAYED:
             # It writes state, so there is no second opinion: only a server's fault counts.
             blameless = reply.code in (Code.OK, Code.INVALID_ARGUMENT, Code.OUT_OF_RANGE)

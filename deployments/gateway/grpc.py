@@ -1,20 +1,13 @@
 """TensorFlow Serving's gRPC services, as an ASGI app."""
 
 import asyncio
+from functools import lru_cache
 from time import monotonic
 from typing import Any
 
 from deployments.gateway import grpc_extras
-from deployments.gateway.dispatcher import Receive
-from deployments.gateway.exchange import (
-    UNREAD,
-    Context,
-    Headers,
-    Scope,
-    Send,
-    has_key,
-    with_version,
-)
+from deployments.gateway.context import Context, Headers, has_key
+from deployments.gateway.http2 import Receive, Scope, Send
 from serving.config import model_file
 from serving.errors import Code, ServingError, invalid
 from serving.protocol import addressing, framing, protos, status
@@ -29,7 +22,9 @@ _METHODS = {
     f"{_PREDICTION}MultiInference": Method.MULTI_INFERENCE,
 }
 _HEADERS = [(b"content-type", b"application/grpc")]
-_headers_for = with_version(_HEADERS)
+_headers_for = lru_cache(1024)(lambda version: [*_HEADERS, (b"x-model-version", b"%d" % version)])
+# In place of a first event: no body is read before its sender's key has been checked.
+_UNREAD: dict[str, Any] = {"type": "http.request", "more_body": True}
 _ENCODINGS = (b"grpc-accept-encoding", b"identity,gzip,deflate")
 _OK = {"type": "http.response.trailers", "headers": [(b"grpc-status", b"0")]}
 _LOOPBACK = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
@@ -43,6 +38,7 @@ class Grpc:
         self._limit = listener.channel.get("max_receive_message_length", largest)
         self._send_limit = listener.channel.get("max_send_message_length", 2**31 - 1)
         self._keyed, self._logged = bool(listener.api_keys), listener.config.access_log
+        self._reading, self._max_reading = 0, max(listener.config.max_queued_bytes, 2 * self._limit)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """One flat function, because each further coroutine would cost every call."""
@@ -61,7 +57,7 @@ class Grpc:
                 extra, body = _HEADERS, await self._other(scope, headers, receive)
             else:
                 try:
-                    event = UNREAD if self._keyed else await receive()
+                    event = _UNREAD if self._keyed else await receive()
                     body = event.get("body", b"")
                     # With the flag for compression, the first five bytes never equal the size.
                     if len(body) - 5 == int.from_bytes(body[:5]) <= self._limit:
@@ -77,7 +73,7 @@ class Grpc:
                     raise
                 call, key = Call(0, method, 0, 0.0, message), headers.get(b"x-routing-key", b"")
                 try:
-                    reply = await router.submit(spec, call, key, started, deadline, None)
+                    reply = await router.submit(spec, call, key, started, deadline)
                 except asyncio.CancelledError:
                     # At its deadline a client resets the stream, often just before we would.
                     why = (
@@ -96,7 +92,9 @@ class Grpc:
         except ServingError as error:
             extra, code = [*_HEADERS, _ENCODINGS, *framing.to_grpc(error)], error.code
         if self._logged or b"x-request-id" in headers:
-            extra = extra + self._context.finish(scope, headers, Code(code).name, started)
+            what = b"POST", scope["raw_path"], Code(code).name
+            request_id = self._context.finish(*what, headers, scope.get("client"), started)
+            extra = [*extra, (b"x-request-id", request_id)]
         try:
             await send(
                 {
@@ -115,7 +113,7 @@ class Grpc:
             return  # The client left.
 
     async def _read(self, headers: Headers, first: dict[str, Any], receive: Receive) -> memoryview:
-        body = await self._context.read_body(first, receive, self._limit + 5)
+        body = await self._read_body(first, receive)
         message, encoding = framing.grpc_message(body), headers.get(b"grpc-encoding", b"")
         if not body[0]:
             return message
@@ -123,11 +121,28 @@ class Grpc:
             await asyncio.to_thread(framing.decompress, message, encoding, self._limit)
         )
 
+    async def _read_body(self, event: dict[str, Any], receive: Receive) -> bytes:
+        parts, size = [], 0
+        try:
+            while event["type"] == "http.request":
+                parts.append(event.get("body", b""))
+                size, self._reading = size + len(parts[-1]), self._reading + len(parts[-1])
+                if size > self._limit + 5:
+                    raise framing.too_large(self._limit)
+                if self._reading > self._max_reading:
+                    raise framing.too_many_uploads()
+                if not event.get("more_body"):
+                    return b"".join(parts)
+                event = await receive()
+            raise ServingError(Code.CANCELLED, "The client left.")
+        finally:
+            self._reading -= size
+
     async def _other(self, scope: Scope, headers: Headers, receive: Receive) -> bytes:
         path, table = scope["path"], self._router.table
         if path != grpc_extras.HEALTH_CHECK:
             self._context.check_key(headers)
-        message = await self._read(headers, UNREAD, receive)
+        message = await self._read(headers, _UNREAD, receive)
         if path == grpc_extras.HEALTH_CHECK:
             return grpc_extras.check_health(self._context, message)
         if path == f"{_MODELS}GetModelStatus":

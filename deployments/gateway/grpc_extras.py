@@ -9,8 +9,8 @@ from google.protobuf import descriptor_pb2
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 
-from deployments.gateway.dispatcher import Receive
-from deployments.gateway.exchange import Context, Headers, Send
+from deployments.gateway.context import Context, Headers
+from deployments.gateway.http2 import Receive, Send
 from serving.errors import Code, ServingError
 from serving.protocol import framing, protos
 

@@ -8,32 +8,31 @@ from urllib.parse import unquote
 
 import orjson
 
-from deployments.gateway.dispatcher import Receive
-from deployments.gateway.exchange import Context, Headers, Scope, has_key
+from deployments.gateway.context import Context, Headers, has_key
+from deployments.gateway.http1 import Request
 from serving.errors import Code, ServingError, unusable
 from serving.lifecycle.decisions import Decision
 from serving.protocol import json_document
 
-Response = tuple[int, list[tuple[bytes, bytes]], bytes]
+Response = tuple[int, bytes, bytes]  # The status, lines of headers, and the body.
 _ADMIN = re.compile(r"/admin/models(?:/([^/]+)(?:/(history|label|split|promote|rollback))?)?/?")
 _PAGES = {
     "/ui": ("index.html", b"text/html; charset=utf-8"),
     "/ui/page.js": ("page.js", b"text/javascript"),
     "/ui/page.css": ("page.css", b"text/css"),
 }
-_MAX_DECISION_BYTES = 64 << 10
 
 
 def _text(code: int, text: bytes, kind: bytes = b"text/plain; charset=utf-8") -> Response:
-    return code, [(b"content-type", kind), (b"x-content-type-options", b"nosniff")], text
+    return code, b"content-type: %b\r\nx-content-type-options: nosniff\r\n" % kind, text
 
 
 def _json(document: Any) -> Response:
     return _text(200, orjson.dumps(document), b"application/json")
 
 
-async def answer(context: Context, scope: Scope, headers: Headers, receive: Receive) -> Response:
-    path = scope["raw_path"].decode(errors="replace")
+async def answer(context: Context, request: Request) -> Response:
+    path, headers = request.target.partition(b"?")[0].decode(errors="replace"), request.headers
     if path == "/healthz":
         return _text(200, b"ok\n")
     if path == "/readyz":
@@ -47,18 +46,19 @@ async def answer(context: Context, scope: Scope, headers: Headers, receive: Rece
         )
         return (
             code,
-            [*extra, (b"content-security-policy", b"default-src 'self'; img-src data:")],
+            extra + b"content-security-policy: default-src 'self'; img-src data:\r\n",
             body,
         )
-    match scope["method"], (found := _ADMIN.fullmatch(path)) and found.groups():
+    match request.method.decode(), (found := _ADMIN.fullmatch(path)) and found.groups():
         case "GET", (name, None | "history" as action):
             context.check_key(headers)
             question = "history" if action else "describe"
             return _json(await context.ask_watcher(question, name and unquote(name)))
         case "POST", (str(name), "label" | "split" | "promote" | "rollback" as action):
             _check_admin(context, headers)
-            body = await context.read_body(await receive(), receive, _MAX_DECISION_BYTES)
-            decision = Decision.read(json_document.parse(body or b"{}") | {"action": action})
+            decision = Decision.read(
+                json_document.parse(request.body or b"{}") | {"action": action}
+            )
             return _json(await context.ask_watcher("decide", unquote(name), decision))
     return _text(404, b"<html><body><h1>404 Not Found</h1></body></html>\n", b"text/html")
 

@@ -1,24 +1,26 @@
-"""TensorFlow Serving's REST API, as an ASGI app."""
+"""TensorFlow Serving's REST API."""
 
 import asyncio
-from functools import lru_cache
+from collections.abc import Awaitable
+from functools import lru_cache, partial
 from time import monotonic
 from typing import Any
 
 from deployments.gateway import operations
-from deployments.gateway.dispatcher import Receive
-from deployments.gateway.exchange import UNREAD, Context, Headers, Scope, Send, with_version
+from deployments.gateway.context import Context
+from deployments.gateway.http1 import Request
+from deployments.gateway.operations import Response
 from serving.errors import Code, ServingError, invalid
 from serving.protocol import addressing, framing, json_document, status
 from serving.protocol.addressing import REST_METHODS, ModelSpec
 from serving.protocol.messages import Call, Reply
 
-_JSON = (b"content-type", b"application/json")
-_CORS = [
-    (b"access-control-allow-origin", b"*"),
-    (b"access-control-allow-methods", b"POST, GET"),
-    (b"access-control-allow-headers", b"Content-Type"),
-]
+_JSON = b"content-type: application/json\r\n"
+_CORS = (
+    b"access-control-allow-origin: *\r\n"
+    b"access-control-allow-methods: POST, GET\r\n"
+    b"access-control-allow-headers: Content-Type%b\r\n"
+)
 # Parsing more than this, only to choose between two errors, would hold up other calls.
 _MAX_SYNTAX_CHECK = 1 << 20
 
@@ -30,113 +32,133 @@ class Rest:
             config.rest_api_timeout_in_ms / 1e3 if config.rest_api_timeout_in_ms > 0 else 1e9
         )
         self._limit, self._logged = config.max_request_bytes, config.access_log
-        self._keyed = bool(context.listener.api_keys)
-        self._headers = [_JSON, *(_CORS if config.rest_api_enable_cors_support else ())]
-        if config.rest_api_enable_cors_support and self._keyed:
-            self._headers[-1] = _CORS[-1][0], b"Content-Type, Authorization"
-        self._headers_for = with_version(self._headers)
+        self._keyed, self._headers = bool(context.listener.api_keys), _JSON
+        if config.rest_api_enable_cors_support:
+            self._headers += _CORS % (b", Authorization" * self._keyed)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """One flat function, because each further coroutine would cost every call."""
-        started, headers, router = monotonic(), dict(scope["headers"]), self._router
-        inference = _inference(scope.get("method"), scope["raw_path"])
-        try:
-            if inference is None:
-                code, extra, body = await self._other(scope, headers, receive, started)
-            else:
-                spec, method = inference
-                event = UNREAD if self._keyed else await receive()
-                body = event.get("body", b"")
-                if (
-                    "more_body" in event
-                    or not 0 < len(body) <= self._limit
-                    or b"content-encoding" in headers
-                ):
-                    body = await self._read(spec, headers, event, receive)
-                    started = monotonic()
-                call, deadline = Call(0, method, 0, 0.0, memoryview(body)), started + self._timeout
-                key = headers.get(b"x-routing-key", b"")
-                reply = await router.submit(spec, call, key, started, deadline, receive)
-                if reply.code:
-                    reply = await self._recover(spec, call, key, deadline, reply)
-                router.metrics.succeeded(spec.name, method, reply, monotonic() - started)
-                code, extra, body = 200, self._headers_for(reply.version), reply.body
-        except ServingError as error:
-            (code, body), extra = framing.to_http(error), self._headers
-            if error.code is Code.UNAUTHENTICATED:
-                kind = b"Basic" if scope["path"].startswith("/ui") else b"Bearer"
-                extra = [*extra, (b"www-authenticate", kind + b' realm="tenserve"')]
-        if self._logged or b"x-request-id" in headers:
-            extra = extra + self._context.finish(scope, headers, str(code), started)
-        try:
-            await send({"type": "http.response.start", "status": code, "headers": extra})
-            await send({"type": "http.response.body", "body": body})
-        except OSError:
-            return  # The client left.
+    def admit(self, request: Request) -> None:
+        if self._keyed and request.method not in (b"GET", b"HEAD", b"OPTIONS"):
+            self._context.check_key(request.headers)
+        if int(request.headers.get(b"content-length", 0)) > self._limit:
+            raise framing.too_large(self._limit)
 
-    async def _read(
-        self, spec: ModelSpec, headers: Headers, first: dict[str, Any], receive: Receive
-    ) -> bytes:
-        try:
-            self._context.check_key(headers)
-            if int(headers.get(b"content-length", 0)) > self._limit:
-                raise framing.too_large(self._limit)
-            body = await self._context.read_body(first, receive, self._limit)
-            encoding = headers.get(b"content-encoding") or b"identity"
-            if encoding.lower() == b"identity":
-                return body
-            return await asyncio.to_thread(framing.decompress, body, encoding, self._limit)
-        except ServingError as error:
-            self._router.metrics.failed(self._router.label(spec), None, None, error.code)
-            raise
+    def handle(self, request: Request) -> asyncio.Future[Any]:
+        inference, headers = _inference(request.method, request.target), request.headers
+        if not inference or request.error or b"content-encoding" in headers:
+            return self._in_a_task(request, self._other(request))
+        # The common call needs no task, which would cost more than all the rest.
+        call = Call(0, inference[1], 0, 0.0, memoryview(request.body))
+        key, started = headers.get(b"x-routing-key", b""), request.started
+        future = self._router.submit(inference[0], call, key, started, started + self._timeout)
+        future.add_done_callback(partial(self._replied, request, inference[0], call))
+        return future
+
+    def _replied(
+        self, request: Request, spec: ModelSpec, call: Call, future: asyncio.Future[Reply]
+    ) -> None:
+        if future.cancelled():
+            self._router.metrics.failed(self._router.label(spec), None, call.method, Code.CANCELLED)
+        elif (reply := future.result()).code:
+            request.connection.work = self._in_a_task(
+                request, self._recover(request, spec, call, reply)
+            )
+        else:
+            self._respond(request, *self._success(request, spec, call, reply))
+
+    def _success(self, request: Request, spec: ModelSpec, call: Call, reply: Reply) -> Response:
+        self._router.metrics.succeeded(spec.name, call.method, reply, monotonic() - request.started)
+        return 200, b"%bx-model-version: %d\r\n" % (self._headers, reply.version or 0), reply.body
+
+    def _respond(self, request: Request, code: int, headers: bytes, body: bytes) -> None:
+        if self._logged or b"x-request-id" in request.headers:
+            client = request.connection.transport.get_extra_info("peername")
+            what = request.method, request.target.partition(b"?")[0], str(code)
+            headers += b"x-request-id: %b\r\n" % self._context.finish(
+                *what, request.headers, client, request.started
+            )
+        request.connection.respond(request, code, headers, body)
+
+    def _in_a_task(self, request: Request, work: Awaitable[Response]) -> asyncio.Future[None]:
+        async def respond() -> None:
+            try:
+                response = await work
+            except Exception as error:
+                response = self._failure(request, self._context.as_serving_error(error))
+            self._respond(request, *response)
+
+        return asyncio.create_task(respond())
+
+    def _failure(self, request: Request, error: ServingError) -> Response:
+        (code, body), headers = framing.to_http(error), self._headers
+        if error.code is Code.UNAUTHENTICATED:
+            kind = b"Basic" if request.target.startswith(b"/ui") else b"Bearer"
+            headers += b'www-authenticate: %b realm="tenserve"\r\n' % kind
+        return code, headers, body
 
     async def _recover(
-        self, spec: ModelSpec, call: Call, key: bytes, deadline: float, reply: Reply
-    ) -> Reply:
+        self, request: Request, spec: ModelSpec, call: Call, reply: Reply
+    ) -> Response:
         if reply.code == Code.NOT_FOUND and len(call.body) <= _MAX_SYNTAX_CHECK:
             try:
                 json_document.parse(call.body)
             except ServingError as error:  # TensorFlow Serving reports bad JSON first.
                 reply = Reply(0, error.code, error.message.encode())
-        return await self._router.recover(spec, call, key, deadline, reply)
+        key, deadline = request.headers.get(b"x-routing-key", b""), request.started + self._timeout
+        return self._success(
+            request, spec, call, await self._router.recover(spec, call, key, deadline, reply)
+        )
 
-    async def _other(
-        self, scope: Scope, headers: Headers, receive: Receive, started: float
-    ) -> operations.Response:
-        if scope["type"] != "http":
-            raise invalid("WebSockets are not served.")
-        path, router, spec = scope["raw_path"], self._router, ModelSpec("")
-        if path[:4].lower() != b"/v1/" or scope["path"] == self._context.listener.metrics_path:
-            return await operations.answer(self._context, scope, headers, receive)
-        if scope["method"] == "OPTIONS":
-            return 200, self._headers, _preflight(headers)
+    async def _other(self, request: Request) -> Response:
+        path, router, spec = request.target.partition(b"?")[0], self._router, ModelSpec("")
+        if path[:4].lower() != b"/v1/" or path == self._context.listener.metrics_path.encode():
+            if request.error:
+                raise request.error
+            return await operations.answer(self._context, request)
+        if request.method == b"OPTIONS":
+            return 200, self._headers, _preflight(request)
         try:
-            self._context.check_key(headers)
-            spec, action = addressing.parse_url(scope["method"], path)
-            if action == "status":
-                extra, reply = self._headers, status.status_reply(router.table.statuses(spec))
-            else:
-                route = router.table.resolve_steadily(spec)
-                extra = self._headers_for(route.version)
-                reply = status.metadata_reply(spec.name, route.version, route.signature_defs)
+            self._context.check_key(request.headers)
+            spec, action = addressing.parse_url(request.method.decode(), path)
+            if request.error:
+                raise request.error
+            if action not in REST_METHODS:
+                return self._describe(request, spec, action)
+            body, encoding = request.body, request.headers[b"content-encoding"].strip()
+            if encoding.lower() not in (b"", b"identity"):
+                body = await asyncio.to_thread(framing.decompress, body, encoding, self._limit)
         except ServingError as error:
             router.metrics.failed(router.label(spec), None, None, error.code)
             raise
-        router.metrics.got(spec.name, monotonic() - started)
-        return 200, extra, status.to_json(reply)
+        call, key = (
+            Call(0, REST_METHODS[action], 0, 0.0, memoryview(body)),
+            request.headers.get(b"x-routing-key", b""),
+        )
+        reply = await router.submit(spec, call, key, monotonic(), request.started + self._timeout)
+        return await self._recover(request, spec, call, reply)
+
+    def _describe(self, request: Request, spec: ModelSpec, action: str) -> Response:
+        table, headers = self._router.table, self._headers
+        if action == "status":
+            reply = status.status_reply(table.statuses(spec))
+        else:
+            route = table.resolve_steadily(spec)
+            headers += b"x-model-version: %d\r\n" % route.version
+            reply = status.metadata_reply(spec.name, route.version, route.signature_defs)
+        self._router.metrics.got(spec.name, monotonic() - request.started)
+        return 200, headers, status.to_json(reply)
 
 
-@lru_cache(1024)
-def _inference(http_method: str, path: bytes) -> tuple[ModelSpec, int] | None:
+@lru_cache(256)
+def _inference(http_method: bytes, target: bytes) -> tuple[ModelSpec, int] | None:
     try:
-        spec, action = addressing.parse_url(http_method, path)
+        spec, action = addressing.parse_url(http_method.decode(), target.partition(b"?")[0])
     except ServingError:
         return None
     return (spec, int(REST_METHODS[action])) if action in REST_METHODS else None
 
 
-def _preflight(headers: Headers) -> bytes:
-    origin = headers.get(b"origin", b"")
+def _preflight(request: Request) -> bytes:
+    origin = request.headers.get(b"origin", b"")
     if b"http://" not in origin and b"https://" not in origin:
         raise invalid("Origin header is missing in CORS preflight")
     return b"{}"

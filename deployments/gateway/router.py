@@ -1,10 +1,10 @@
 """Follows the routing table, and takes an inference call from its model spec to its reply."""
 
+import asyncio
 import random
-from collections.abc import Awaitable
 from time import monotonic
 
-from deployments.gateway.dispatcher import Dispatcher, Receive
+from deployments.gateway.dispatcher import Dispatcher
 from deployments.gateway.experiments import Experiments
 from deployments.gateway.metrics import Metrics
 from deployments.gateway.request_log import RequestLog
@@ -48,21 +48,18 @@ class Router:
         key: bytes,
         started: float,
         deadline: float,
-        receive: Receive | None,
-    ) -> Awaitable[Reply]:
+    ) -> asyncio.Future[Reply]:
         """The caller counts a reply that is OK in `metrics`, and takes any other to `recover`."""
         if dispatcher := self._direct.get(spec):
             try:
-                return dispatcher.submit(call, started, deadline, receive)
+                return dispatcher.submit(call, started, deadline)
             except ServingError:
                 pass  # The long way turns it into a reply.
-        return self._attempt(spec, call, key, deadline, receive)
+        return asyncio.create_task(self._attempt(spec, call, key, deadline))
 
-    async def _attempt(
-        self, spec: ModelSpec, call: Call, key: bytes, deadline: float, receive: Receive | None
-    ) -> Reply:
+    async def _attempt(self, spec: ModelSpec, call: Call, key: bytes, deadline: float) -> Reply:
         try:
-            return await self._route(spec, call, key, deadline, receive)
+            return await self._route(spec, call, key, deadline)
         except ServingError as error:
             return Reply(0, error.code, error.message.encode(errors="replace"))
 
@@ -72,7 +69,7 @@ class Router:
         """Routes anew a call whose version went away. Counts and raises any other failure."""
         while reply.code in (NOT_RUN, NOT_HERE):
             call.flags = REPLAY if reply.code == NOT_HERE else 0
-            reply = await self._attempt(spec, call, key, deadline, None)
+            reply = await self._attempt(spec, call, key, deadline)
         if not reply.code:
             return reply
         code = Code(reply.code) if reply.code > 0 else Code.UNAVAILABLE
@@ -83,9 +80,7 @@ class Router:
         """Names from requests never become labels."""
         return spec.name if spec.name in self.table.models else ""
 
-    async def _route(
-        self, spec: ModelSpec, call: Call, key: bytes, deadline: float, receive: Receive | None
-    ) -> Reply:
+    async def _route(self, spec: ModelSpec, call: Call, key: bytes, deadline: float) -> Reply:
         route = self.table.resolve(spec, key)
         model = self.table.models[spec.name]
         if _is_plain(model):
@@ -101,9 +96,7 @@ class Router:
                 spec.name, model, route, call, key if free else None, deadline
             )
         else:
-            reply = await self.dispatchers[route.instance].submit(
-                call, monotonic(), deadline, receive
-            )
+            reply = await self.dispatchers[route.instance].submit(call, monotonic(), deadline)
         if model.logging and reply.extra and reply.extra.log:
             self.request_log.add(
                 model.logging.log_collector_config.filename_prefix, spec.name, reply.extra.log

@@ -133,11 +133,14 @@ class Watcher:
             await control.next_table(1.0 if report.listening and not self._stopping else 0.1)
         return control.table if control.table.serial != report.serial else None, self._stopping
 
-    async def progress(self, stop: bool) -> tuple[list[Line], GatewayReport | None, list[str]]:
+    async def stop(self) -> None:
+        """Have the gateways finish their calls, because the embedded Ray is about to end."""
+        self._stopping = True
+        self._control.interrupt()
+
+    async def progress(self) -> tuple[list[Line], GatewayReport | None, list[str]]:
         """For the command that started the server: the log, the head's gateway, unready models."""
-        if stop and not self._stopping:
-            self._stopping = True
-            self._control.interrupt()
+        stop = self._stopping
         heard = self._manager.fleet.gateways.get(await self.head_gateway())
         await self._control.next_table(1.0 if heard and heard[1].listening and not stop else 0.1)
         await asyncio.sleep(0.05)

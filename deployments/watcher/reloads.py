@@ -69,6 +69,7 @@ class Reloads:
                 manager.configure(current)
                 self.rejected += 1
                 self._say(logging.ERROR, f"A reload was refused: {error}")
+                await self._settled()
                 raise
             manager.configure(models)
             self._say(logging.INFO, "Applied a reload.")

@@ -78,8 +78,11 @@ class Manager:
         for name, config in wanted.items():
             options = self.settings.load_options(config)
             model = self.models.setdefault(name, Model(config, options))
+            if model.config.base_path != config.base_path:
+                model.record = None
             if model.removed or model.config.base_path != config.base_path:
-                model.listing, model.record, model.failures = Listing(), None, {}
+                model.listing, model.failures = Listing(), {}
+                self.to_scan.add(name)
             model.config, model.options = config, options
         for name, model in self.models.items():
             model.removed = name not in wanted

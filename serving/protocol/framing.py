@@ -41,6 +41,10 @@ def too_large(limit: int) -> ServingError:
     return ServingError(Code.RESOURCE_EXHAUSTED, message)
 
 
+def too_many_uploads() -> ServingError:
+    return ServingError(Code.UNAVAILABLE, "Too many uploads at once (--max_queued_bytes).")
+
+
 def decompress(data: bytes | memoryview, encoding: bytes, limit: int) -> bytes:
     if encoding.lower() not in (b"gzip", b"deflate"):
         name = encoding[:40].decode(errors="replace")

@@ -94,7 +94,7 @@ def test_swap_half_copy_and_fall_back(site, exports):
         shutil.rmtree(base)
         site.wait_for_warning("swap", "keeps serving")
         traffic.sees(1)
-    assert site.log().count("swap: Found no folder") == 1
+    until(lambda: site.log().count("swap: Found no folder") == 1)
 
 
 def test_a_label_waits_for_a_corrupt_version_to_be_repaired(site, exports):

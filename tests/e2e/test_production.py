@@ -125,7 +125,7 @@ def test_grpcurl_works_by_reflection(server):
     reply = json.loads(
         subprocess.check_output([*command, "tensorflow.serving.PredictionService/Predict"])
     )
-    assert reply["outputs"]["y"]["tensorContent"] == "AAAAQA=="  # 2.0
+    assert reply["outputs"]["y"]["tensor_content"] == "AAAAQA=="  # 2.0
     assert server.predict("m").json() == {"predictions": [2.0]}
 
 
@@ -224,6 +224,30 @@ def test_slow_and_idle_connections_are_closed(server, sent):
     with socket.create_connection(("127.0.0.1", server.rest_port), timeout=15) as connection:
         connection.sendall(sent)
         assert b"Traceback" not in connection.makefile("rb").read()
+
+
+def test_old_and_odd_http(server):
+    body = b'{"instances": [1]}'
+    post = b"POST /v1/models/m:predict HTTP/1.%d\r\n%bContent-Length: 18\r\n\r\n" + body
+    requests = [
+        post % (0, b"Connection: keep-alive\r\n"),
+        post % (1, b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\n"),
+        b"HEAD /healthz HTTP/1.1\r\n\r\n",
+        post % (1, b"Expect: 100-continue\r\n"),
+        post % (0, b""),
+    ]
+    for sent, answers, last in [
+        (b"".join(requests), 4, b"[2.0]}"),
+        (requests[0] + b"nonsense\r\n", 1, b'."}'),
+        (b"GET / HTTP/1.1\r\nA: " + b"a" * 70_000, 0, b'64 KiB."}'),
+    ]:
+        with socket.create_connection(("127.0.0.1", server.rest_port), timeout=15) as connection:
+            connection.sendall(sent)
+            received = connection.makefile("rb").read()
+        assert (received.count(b'{"predictions":[2.0]}'), received.endswith(last)) == (
+            answers,
+            True,
+        )
 
 
 def queued(server, count):

@@ -179,9 +179,10 @@ class Server(Client):
     def __enter__(self):
         return self.start()
 
-    def __exit__(self, *_):
+    def __exit__(self, failure, *_):
         self.stop()
-        print(self.log()[-6000:])
+        if failure:
+            print(self.log()[-6000:])
 
 
 def all_gone(processes):
@@ -213,7 +214,7 @@ class Traffic:
     """Steady REST and gRPC calls to a model whose version N answers x + N. None may fail."""
 
     def __init__(self, client, model, table=False, pause=0.01, threads=2, signature="", x=2):
-        self._client, self._model, self._table, self._pause = client, model, table, pause
+        self._client, self.model, self._table, self._pause = client, model, table, pause
         self._signature, self._x = signature, x
         self.versions, self.failures, self.slowest = Counter(), [], 0.0
         self._stop = threading.Event()
@@ -221,14 +222,14 @@ class Traffic:
 
     def _call(self, channel):
         if channel is None:
-            response = self._client.predict(self._model, [self._x], self._signature)
+            response = self._client.predict(self.model, [self._x], self._signature)
             assert response.status == 200, response.body
             (row,) = response.json()["predictions"]
             return row["values"] if self._table else row, response.version
         if self._table:
-            outputs, version = grpc_predict(channel, self._model, np.array([self._x]), name="keys")
+            outputs, version = grpc_predict(channel, self.model, np.array([self._x]), name="keys")
             return outputs["values"][0], version
-        outputs, version = grpc_predict(channel, self._model, [self._x], self._signature)
+        outputs, version = grpc_predict(channel, self.model, [self._x], self._signature)
         return outputs["y"][0], version
 
     def _run(self, use_grpc):

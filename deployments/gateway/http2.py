@@ -1,37 +1,40 @@
-"""The HTTP server library, behind one class."""
+"""The gRPC port's connections, on h2corn."""
 
 import asyncio
-import os
 import socket
+from collections.abc import Awaitable, Callable, MutableMapping
 from contextlib import ExitStack
 from typing import Any
 
 import h2corn
 
+from deployments.tls import pem_file
 from serving.config.settings import Listener, Tls
 
-_RUNTIME_THREADS = 1
+Scope = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Any]]
+Send = Callable[[Any], Awaitable[None]]
 
 
 class Port:
     """Serves one ASGI app on one listening socket."""
 
     def __init__(
-        self, app: Any, listening: socket.socket, listener: Listener, tls: Tls | None, grpc: bool
+        self, app: Any, listening: socket.socket, listener: Listener, tls: Tls | None
     ) -> None:
-        config, channel = listener.config, listener.channel if grpc else {}
+        config, channel = listener.config, listener.channel
         self._app, self._socket, self._files = app, listening, ExitStack()
         self._age = channel.get("max_connection_age_ms", 0) / 1e3
         self._servers: dict[h2corn.Server, asyncio.Task[None]] = {}
         self._aging: asyncio.Task[None] | None = None
         stall = config.read_timeout_seconds
         self._options: dict[str, Any] = {
-            "grpc": grpc,
+            "grpc": True,
             "lifespan": "off",
             "access_log": False,
             "date_header": False,
-            "runtime_threads": _RUNTIME_THREADS,
-            "max_request_body_size": 0,  # The apps count, so as to answer in the caller's protocol.
+            "runtime_threads": 1,
+            "max_request_body_size": 0,  # The app counts, so as to answer with a gRPC status.
             "max_concurrent_streams": channel.get("max_concurrent_streams", 1024),
             "timeout_keep_alive": channel.get("max_connection_idle_ms", 0) / 1e3
             or config.idle_timeout_seconds,
@@ -62,10 +65,7 @@ class Port:
             )
 
     def _file(self, text: str) -> str:
-        """The library wants paths, and a private key should not reach the disk."""
-        file = self._files.enter_context(open(os.memfd_create("pem"), "w"))  # noqa: SIM115
-        print(text, file=file, flush=True)
-        return f"/proc/self/fd/{file.fileno()}"
+        return self._files.enter_context(pem_file(text))
 
     async def open(self) -> None:
         await self._start_server()

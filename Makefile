@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: install demo test lint bench soak fuzz lock
+
+install: .venv/installed
+
+# pip compiles bytecode as it installs, which halves the time to import TensorFlow.
+.venv/installed: requirements.lock pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-deps -r requirements.lock
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation -e .
+	$(BIN)/python -m compileall -q serving deployments
+	touch $@
+
+demo: install
+	$(BIN)/python examples/demo.py build/demo
+	$(BIN)/tenserve serve --model_name=spiral --model_base_path=build/demo
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: install
+	$(BIN)/python -m benchmarks.servers build/bench $(ARGS)
+	$(BIN)/python -m benchmarks.operations build/bench
+
+soak: install
+	SOAK_SECONDS=$(or $(SECONDS),1200) $(BIN)/pytest -s --timeout=0 tests/e2e/test_soak.py
+
+fuzz: install
+	$(BIN)/pip install --quiet atheris
+	for target in rest grpc config; do $(BIN)/python -m tests.fuzz $$target -max_total_time=$(or $(SECONDS),180) || exit; done
+
+lock:
+	uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 --no-header --no-annotate -q -o requirements.lock

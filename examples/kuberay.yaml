@@ -1,0 +1,52 @@
+# Build the Dockerfile (with GPU=1 for the workers), push the images, and name them below.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: tenserve
+spec:
+  serveConfigV2: |
+    # KubeRay's own health checks call Serve's proxy, so it stays on. Clients do not use it.
+    applications:
+      - name: tenserve
+        import_path: deployments.app:build
+        route_prefix: null
+        args:
+          host: 0.0.0.0
+          models:
+            - name: my_model
+              base_path: s3://my-bucket/models/my_model
+              replicas: {min: 1, max: 4}
+              resources: {gpus: 0.5}
+  rayClusterConfig:
+    enableInTreeAutoscaling: true
+    headGroupSpec:
+      rayStartParams: {}
+      template:
+        metadata:
+          labels: {app: tenserve-head}
+        spec:
+          containers:
+            - name: ray
+              image: registry.example/tenserve:cpu
+              resources: {limits: {cpu: 2, memory: 6Gi}}
+    workerGroupSpecs:
+      - groupName: gpu
+        minReplicas: 0
+        maxReplicas: 4
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: ray
+                image: registry.example/tenserve:gpu
+                resources: {limits: {cpu: 4, memory: 14Gi, nvidia.com/gpu: 1}}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: tenserve-api
+spec:
+  selector: {app: tenserve-head}
+  ports:
+    - {name: grpc, port: 8500}
+    - {name: rest, port: 8501}

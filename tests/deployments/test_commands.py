@@ -1,0 +1,59 @@
+"""The commands that need no server."""
+
+import shutil
+
+import numpy as np
+
+from serving.engine.warmup import WARMUP_FILE
+from tests.serving.loaders.test_loaders import load
+from tests.support.server import free_port, tenserve
+
+
+def test_check_says_what_would_be_served_and_why(exports, tmp_path):
+    for number in (1, 2):
+        exports.publish(tmp_path / "m" / str(number), "affine", number)
+    (tmp_path / "m/3").mkdir()
+    entry = f'name: "m" base_path: "{tmp_path}/m" version_labels {{ key: "old" value: 1 }}'
+    (tmp_path / "a.config").write_text(f"model_config_list {{ config {{ {entry} }} }}")
+    (tmp_path / "a.yaml").write_text(tenserve("convert", "a.config", cwd=tmp_path).stdout)
+    for name in ("a.config", "a.yaml"):
+        assert tenserve("check", name, cwd=tmp_path).stdout.splitlines()[1:] == [
+            "  version 2: policy latest",
+            "  version 1: label old",
+            "  warning: version 3 is not loaded: saved_model.pb is missing.",
+            "1 of 1 models would be served.",
+        ]
+    shutil.rmtree(tmp_path / "m")
+    assert tenserve("check", tmp_path / "a.yaml").returncode == 1
+
+
+def test_publish_checks_the_export(exports, tmp_path):
+    export = shutil.copytree(exports.path("affine", 1), tmp_path / "export")
+    assert tenserve("publish", export, "m", "--version=7", cwd=tmp_path).returncode == 0
+    (export / "variables/variables.index").unlink()
+    assert "variables.index is missing" in tenserve("publish", export, tmp_path / "m").stderr
+    assert [path.name for path in (tmp_path / "m").iterdir()] == ["7"]
+
+
+def test_a_warmup_file_is_replayed(exports, tmp_path):
+    export = shutil.copytree(exports.path("counter"), tmp_path / "export")
+    (tmp_path / "r.JSONL").write_bytes(
+        b"\xef\xbb\xbf" + b'{"signature_name": "add", "instances": [5]}\r\n\r\n' * 2
+    )
+    assert "--force" in tenserve("warmup", export, tmp_path / "r.JSONL").stderr
+    assert tenserve("warmup", export, tmp_path / "r.JSONL", "--force").stdout.startswith("Wrote 2")
+    servable, _ = load(export)
+    assert servable.run("serving_default", {"x": np.array([0])}, ("y",))["y"] == 10
+    before = (export / WARMUP_FILE).read_bytes()
+    (tmp_path / "bad.json").write_text('{"instances": ["x"]}')
+    assert (
+        "request 1: Input 'x'"
+        in tenserve("warmup", export, tmp_path / "bad.json", "--force").stderr
+    )
+    assert (export / WARMUP_FILE).read_bytes() == before
+
+
+def test_without_a_server():
+    result = tenserve("wait", "m", "--timeout=0", f"--url=http://127.0.0.1:{free_port()}")
+    assert (result.returncode, "No server answers" in result.stderr) == (1, True)
+    assert "--rest_api_port=8501" in tenserve("serve", "--help").stdout

@@ -1,0 +1,212 @@
+"""A head and two workers with three logical GPUs. The tests run in order, on one cluster."""
+
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.e2e.test_lifecycle import faulty, install_plugin
+from tests.support.cluster import running_cluster
+from tests.support.models import write_table
+from tests.support.server import REPOSITORY, Server, Traffic, all_gone, is_open, until, write_config
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    packages = install_plugin(tmp_path_factory.mktemp("plugin"))
+    with running_cluster(PYTHONPATH=f"{REPOSITORY}:{packages}") as cluster:
+        cluster.workers = [cluster.add_worker(num_gpus=2), cluster.add_worker(num_gpus=1)]
+        write_table(cluster.home / "t/1", 1)
+        cluster.table = {
+            "name": "t",
+            "base_path": cluster.home / "t",
+            "model_platform": "lookup_table",
+            "replicas": 2,
+            "resources": {"cpus": 0.1},
+        }
+        cluster.deploy(cluster.table)
+        cluster.wait_for_replicas("t", 1, 2)
+        yield cluster
+
+
+def pids(things):
+    return {each["pid"] for each in things}
+
+
+def gateways(cluster):
+    return [each for each in cluster.admin()["gateways"] if each["listening"]]
+
+
+def test_nodes_with_replicas_get_gateways_and_a_new_config_restarts_nothing_else(cluster):
+    until(lambda: len(cluster.admin()["gateways"]) == 3)
+    replicas, listening = cluster.replicas("t", 1), gateways(cluster)
+    assert len({each["node"] for each in replicas}) == 2
+    assert {each["gpus"] for each in replicas} == {""}
+    other = cluster.table | {"name": "other", "replicas": 1}
+    with Traffic(cluster, "t", table=True):
+        cluster.deploy(cluster.table)
+        cluster.deploy(cluster.table, other)
+        cluster.wait_for("other", 1)
+    assert (pids(cluster.replicas("t", 1)), gateways(cluster)) == (pids(replicas), listening)
+
+
+def test_python_callers(cluster):
+    code = f"""
+import asyncio, ray
+from deployments.client import Model
+ray.init(address="{cluster.nodes.address}")
+answer = asyncio.run(Model("t").predict({{"keys": [4]}}))
+print(answer.version, answer.outputs["values"])
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=90).endswith(
+        "1 [5.]\n"
+    )
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_replica_is_routed_around(cluster, how):
+    victim = psutil.Process(cluster.wait_for_replicas("t", 1, 2)[0]["pid"])
+    with Traffic(cluster, "t", table=True, threads=4) as traffic:
+        traffic.sees(1, 50)
+        victim.send_signal(how)
+        until(lambda: victim.pid not in pids(cluster.replicas("t", 1)))
+        traffic.sees(1, 50)
+    assert traffic.slowest < 15
+    if how == signal.SIGSTOP:
+        victim.kill()
+
+
+def test_the_controller_and_then_the_watcher_die_mid_swap(cluster):
+    cluster.wait_for_replicas("t", 1, 2)
+    with Traffic(cluster, "t", table=True) as traffic:
+        (controller,) = cluster.processes("ray::ServeController")
+        controller.kill()
+        until(lambda: set(cluster.processes("ray::ServeController")) - {controller})
+        watcher = cluster.admin()["watcher"]["pid"]
+        write_table(cluster.home / "t/2", 2)
+        until(lambda: cluster.states("t").get(2) == "LOADING")
+        os.kill(watcher, signal.SIGKILL)
+        traffic.sees(2)
+    until(lambda: cluster.states("t") == {2: "AVAILABLE", 1: "END"})
+    assert len(cluster.processes("tenserve-t-v")) == 2
+
+
+def test_a_gateway_comes_back(cluster):
+    (before,) = pids(gateways(cluster))
+    os.kill(before, signal.SIGKILL)
+    until(lambda: before not in pids(gateways(cluster)) and cluster.predict("t", [1]).status == 200)
+    assert cluster.predict("t", [1]).version == 2
+
+
+def test_a_node_that_freezes_is_routed_around_and_replaced(cluster):
+    node = cluster.add_worker()
+    cluster.deploy(cluster.table | {"replicas": 3})
+    assert node.node_id in {each["node"] for each in cluster.wait_for_replicas("t", 2, 3)}
+    raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
+    frozen = [raylet, *raylet.children(recursive=True)]
+    with Traffic(cluster, "t", table=True, threads=4) as traffic:
+        traffic.sees(2, 50)
+        for process in frozen:
+            process.suspend()
+        until(lambda: node.node_id not in {each["node"] for each in cluster.replicas("t", 2)})
+        cluster.wait_for_replicas("t", 2, 3)
+    for process in frozen:
+        process.kill()
+    assert traffic.slowest < 15
+
+
+def test_autoscaling_from_zero_and_back(cluster):
+    faulty(cluster.home / "s", 1, "wait")
+    limits = {"min": 0, "max": 2, "target_calls": 2, "scale_down_seconds": 3}
+    cluster.deploy(
+        {
+            "name": "s",
+            "base_path": cluster.home / "s",
+            "model_platform": "faulty",
+            "replicas": limits,
+        }
+    )
+    cluster.wait_for_replicas("s", 1, 0)
+    with Traffic(cluster, "s", table=True, threads=1) as trickle:
+        trickle.sees(1)
+        with Traffic(cluster, "s", table=True, threads=6):
+            cluster.wait_for_replicas("s", 1, 2)
+        cluster.wait_for_replicas("s", 1, 1)
+        until(lambda: len(cluster.processes("tenserve-s-v")) == 1)
+    cluster.wait_for_replicas("s", 1, 0)
+    until(lambda: len(cluster.admin()["gateways"]) == 1)
+
+
+def test_a_swap_on_full_gpus(cluster):
+    write_table(cluster.home / "full/1", 1)
+    cluster.deploy(
+        cluster.table
+        | {
+            "name": "full",
+            "base_path": cluster.home / "full",
+            "replicas": 3,
+            "resources": {"gpus": 1},
+        }
+    )
+    cluster.wait_for_replicas("full", 1, 3)
+    with Traffic(cluster, "full", table=True) as traffic:
+        write_table(cluster.home / "full/2", 2)
+        replicas = cluster.wait_for_replicas("full", 2, 3)
+        traffic.sees(2)
+    assert len({(each["node"], each["gpus"]) for each in replicas}) == 3
+
+
+def test_with_nothing_set_a_model_gets_every_gpu_and_leaves_room(cluster, exports):
+    model = {"name": "m", "base_path": exports.publish(cluster.home / "m/1", "tool", 1)}
+    cluster.deploy(model)
+    assert sorted(each["gpus"] for each in cluster.wait_for_replicas("m", 1, 3)) == ["0", "0", "1"]
+    with Traffic(cluster, "m") as traffic:
+        cluster.nodes.remove_node(cluster.workers[0], allow_graceful=True)
+        cluster.wait_for_replicas("m", 1, 1)
+        counter = {
+            "name": "count",
+            "base_path": exports.publish(cluster.home / "count/1", "tool", 1, "counts"),
+        }
+        exports.publish(cluster.home / "m/2", "tool", 2)
+        cluster.deploy(model, counter)
+        traffic.sees(2)
+    assert (
+        cluster.wait_for_replicas("count", 1, 1)[0]["gpus"]
+        == cluster.replicas("m", 2)[0]["gpus"]
+        == "0"
+    )
+
+
+def test_a_call_that_writes_state_is_not_tried_again(cluster):
+    (replica,) = cluster.replicas("count", 1)
+    with ThreadPoolExecutor() as pool:
+        writing, reading = (
+            pool.submit(cluster.predict, "count", [3.0], name) for name in ("add", "wait")
+        )
+        with pytest.raises(TimeoutError):
+            writing.result(1.5)
+        os.kill(replica["pid"], signal.SIGKILL)
+        assert (writing.result().status, reading.result().status) == (503, 200)
+    assert cluster.predict("count", [0], "add").json() == {"predictions": [1.0]}
+
+
+def test_removing_the_app_leaves_no_orphan(cluster):
+    cluster.apply([])
+    until(lambda: not cluster.processes("ray::ServeReplica"))
+    assert not is_open(cluster.rest_port)
+
+
+def test_the_command_joins_a_cluster_and_leaves_it(cluster, tmp_path):
+    config = write_config(tmp_path / "c.json", [cluster.table | {"replicas": 1}])
+    with Server(
+        tmp_path, f"--ray_address={cluster.nodes.address}", f"--model_config_file={config}"
+    ) as server:
+        server.wait_for("t", 2)
+        replicas = cluster.processes("ray::ServeReplica")
+    until(lambda: all_gone(replicas))
+    assert server.process.returncode == 0
+    assert cluster.processes("gcs_server")

@@ -1,0 +1,166 @@
+"""Seeded faults under load. Every answer is checked against the version that it names."""
+
+import os
+import random
+import shutil
+import signal
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+from serving.sources.storage import open_store
+from tests.support import stores
+from tests.support.models import write_table
+from tests.support.server import Server, Traffic, until, write_config
+
+SECONDS = float(os.environ.get("SOAK_SECONDS", 60))
+DATA = "variables/variables.data-00000-of-00001"
+
+
+class Chaos:
+    """`saved` is a batched SavedModel, `pair` has two replicas and a label, `judged` has a
+    rollout, and `remote` is on S3. Version N answers x + N."""
+
+    def __init__(self, folder, exports, relay):
+        self.folder, self.exports, self.relay = folder, exports, relay
+        self.random, self.config = random.Random(0), folder / "models.json"
+        self.newest = Counter()
+        self.label, self.killed_at = 1, 0.0
+        open_store("s3://soak")[0].mkdir("soak")
+        for name in ("saved", "pair", "judged", "remote"):
+            self.publish(name)
+        self.mend_config()
+
+    def mend_config(self):
+        table, shared = {"model_platform": "lookup_table"}, {"isolation": "shared"}
+        rollout = {"step_seconds": 1, "min_requests": 10, "steps": [50], "keep_previous_seconds": 2}
+        models = {
+            "saved": {"batching": {"max_batch_size": 8}},
+            "pair": table | {"replicas": 2, "version_labels": {"stable": self.label}},
+            "judged": table | shared | {"rollout": rollout},
+            "remote": table | shared | {"base_path": "s3://soak/remote"},
+        }
+        write_config(
+            self.config, [{"name": n, "base_path": self.folder / n} | m for n, m in models.items()]
+        )
+
+    def publish(self, name=None, damage=None):
+        name = name or self.random.choice(["saved", "pair", "judged", "remote"])
+        self.newest[name] += 1
+        number, draft = self.newest[name], self.folder / "next"
+        if name == "saved":
+            shutil.copytree(self.exports.path("affine", number), draft)
+        else:
+            write_table(draft, number)
+        if damage:
+            damage(draft / (DATA if name == "saved" else "table.npz"))
+        if name == "remote":
+            self.relay.down = False
+            open_store("s3://soak")[0].pipe(
+                f"soak/remote/{number}/table.npz", (draft / "table.npz").read_bytes()
+            )
+            shutil.rmtree(draft)
+        else:
+            (self.folder / name).mkdir(exist_ok=True)
+            draft.rename(self.folder / name / str(number))
+
+    def half_copy(self):
+        self.publish(damage=lambda path: os.truncate(path, path.stat().st_size // 2))
+
+    def corrupt(self):
+        self.publish(damage=lambda path: path.write_bytes(bytes(path.stat().st_size)))
+
+    def delete(self):
+        name = self.random.choice(["saved", "judged"])
+        shutil.rmtree(self.folder / name / str(self.newest[name]), ignore_errors=True)
+
+    def move_label(self):
+        self.label = self.newest["pair"]
+        self.mend_config()
+
+    def break_config(self):
+        self.config.write_text(self.config.read_text()[:50])
+
+    def toggle_s3(self):
+        self.relay.down = not self.relay.down
+
+    def kill(self):
+        # One at a time: with two replicas, a call may lose one.
+        if time.monotonic() - self.killed_at > 30:
+            self.killed_at = time.monotonic()
+            with suppress(LookupError, ProcessLookupError):
+                versions = self.server.admin("pair")["versions"]
+                pairs = [each["replicas"] for each in versions if each["state"] == "AVAILABLE"]
+                victims = [self.server.admin()["watcher"], *(p[0] for p in pairs if len(p) == 2)]
+                os.kill(self.random.choice(victims)["pid"], signal.SIGKILL)
+
+    def act(self):
+        acts = [self.half_copy, self.corrupt, self.delete, self.move_label, self.break_config]
+        self.random.choice(
+            [*acts, self.mend_config, self.toggle_s3, self.kill, *[self.publish] * 6]
+        )()
+
+    def settle(self):
+        """Everything mended and on a good newest version. Returns what the server holds."""
+        for name in ("saved", "pair", "judged", "remote"):
+            self.publish(name)
+        self.move_label()
+        until(
+            lambda: all(self.server.available(name) == {n} for name, n in self.newest.items()), 150
+        )
+        until(
+            lambda: (
+                sum("Replica:" in p.cmdline()[0] for p in self.server.processes() if p.cmdline())
+                == 6
+            )
+        )
+        processes = self.server.processes()
+        files = [path for path in Path(processes[1].cwd()).rglob("*") if path.is_file()]
+        return {
+            "memory MB": self.server.memory() >> 20,
+            "descriptors": sum(map(psutil.Process.num_fds, processes)),
+            "threads": sum(map(psutil.Process.num_threads, processes)),
+            "files": len(files),
+            "disk MB": sum(path.stat().st_size for path in files) >> 20,
+        }
+
+
+def test_soak(tmp_path, exports, monkeypatch):
+    with ExitStack() as stack:
+        relay = stores.Relay(stack.enter_context(stores.s3_server()))
+        stack.callback(relay.close)
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{relay.port}")
+        chaos = Chaos(tmp_path, exports, relay)
+        flags = (
+            "--model_config_file_poll_wait_seconds=1",
+            "--file_system_poll_wait_seconds=1",
+            "--max_num_load_retries=0",
+            "--cache_bytes=100000",
+        )
+        server = chaos.server = stack.enter_context(
+            Server(tmp_path, f"--model_config_file={chaos.config}", *flags)
+        )
+        until(lambda: server.get("/readyz").status == 200)
+        names = "saved", "pair", "pair/labels/stable", "judged", "remote"
+        loads = [
+            stack.enter_context(Traffic(server, name, table=name != "saved", pause=0.05))
+            for name in names
+        ]
+        held = []
+        for part in (0.2, 0.8):
+            deadline = time.monotonic() + part * SECONDS
+            while time.monotonic() < deadline:
+                chaos.act()
+                assert server.get("/monitoring/prometheus/metrics").status == 200
+                time.sleep(1.5)  # The pace of the faults.
+            held.append(chaos.settle())
+    swaps = sum(len(load.versions) - 1 for load in loads if "labels" not in load.model)
+    print(f"{sum(load.versions.total() for load in loads)} calls, {swaps} swaps", *held, sep="\n")
+    assert swaps >= SECONDS / 12
+    for name in ("memory MB", "descriptors", "threads"):
+        assert held[1][name] < 1.15 * held[0][name], name
+    assert held[1]["files"] < 400
+    assert held[1]["disk MB"] < 110
