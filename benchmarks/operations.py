@@ -48,9 +48,7 @@ def start_and_swap(root: Path, scratch: Path) -> None:
         started = time.monotonic()
         until(lambda: server.predict("m").version == 2)
         swap = time.monotonic() - started
-    print(
-        f"Import: {unit:.1f} s. First answer: {first / unit:.1f}x. Swap: {swap / unit:.1f}x."
-    )
+    print(f"Import: {unit:.1f} s. First answer: {first / unit:.1f}x. Swap: {swap / unit:.1f}x.")
 
 
 def ten_times(root: Path, scratch: Path) -> None:

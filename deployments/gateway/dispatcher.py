@@ -26,7 +26,6 @@ from serving.protocol.messages import (
 
 _SWEEP_SECONDS = 0.01
 _MESSAGE_SECONDS = 0.008
-_MESSAGE_CALLS = 32
 _MESSAGE_BYTES = 256 << 10
 _BATCH_BYTES = 256 << 20
 # A call without a deadline still gives up when no replica appears.
@@ -140,7 +139,9 @@ class Dispatcher:
             lane = size and self.targets.take(now, self._seconds_per_call)
             if not lane:
                 return
-            calls = self._fill(lane, min(size, len(queue)), now)
+            calls = self._fill(
+                lane, min(size if batching else min(size, lane.most_calls), len(queue)), now
+            )
             if not calls:
                 self.targets.release(lane)
                 continue
@@ -195,9 +196,7 @@ class Dispatcher:
                 self._alone_until = monotonic() + 2
             seconds = 4 * usual  # It may only be that the kernel interrupted it.
         self._seconds_per_call += self._weight * (seconds - usual)
-        self._calls_per_message = min(
-            _MESSAGE_CALLS, int(_MESSAGE_SECONDS / (self._seconds_per_call + 1e-6)) or 1
-        )
+        self._calls_per_message = int(_MESSAGE_SECONDS / (self._seconds_per_call + 1e-6)) or 1
         if self.route.batching:
             rows = sum([reply.rows for reply in replies]) / len(replies)
             self._rows_per_call += self._weight * (rows - self._rows_per_call)

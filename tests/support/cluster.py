@@ -42,7 +42,7 @@ class Cluster(Client):
             num_cpus=0,
             include_dashboard=True,
             dashboard_port=self._dashboard,
-            temp_dir=str(home / "r"),
+            temp_dir=str(home / "ray"),
         )
 
     def add_worker(self, **resources):
