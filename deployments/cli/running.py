@@ -70,7 +70,7 @@ def _look_after_ray(folder: Path, end: Callable[..., None]) -> None:
         if time.monotonic() - trimmed > _TRIM_SECONDS:
             trimmed = time.monotonic()
             embedded.trim_logs(folder)
-    end(1, "The embedded Ray died.")
+    end(1)
 
 
 async def _follow(settings: Settings, started: threading.Event, stop: threading.Event) -> None:

@@ -71,5 +71,5 @@ def _run(
     except ServingError as error:
         end(255, error.message)
     except Exception as error:
-        end(1, describe(error))
+        end(255, describe(error))
     end(0)

@@ -5,6 +5,7 @@ import os
 import select
 import shutil
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
@@ -65,11 +66,14 @@ def supervise(
         ending = threading.Lock()
 
         def end(code: int, error: str = "") -> None:
-            ending.acquire()  # For good: what this kills would make other threads call it too.
+            ending.acquire()  # For good: the first reason stands.
             if error:
                 logger.error("%s", error)
-            _end_descendants(leftovers)
-            os._exit(code)
+            # As a fresh program: a Ray driver exits by itself the moment its raylet dies.
+            os.execv(
+                sys.executable,
+                [sys.executable, "-P", "-m", __name__, str(code), *map(str, leftovers)],
+            )
 
         try:
             work(Parent(reading), end)
@@ -80,4 +84,11 @@ def supervise(
         pass  # As PID 1, every orphan is ours to reap.
     _end_descendants(leftovers)
     code = os.waitstatus_to_exitcode(ended[1])
+    if code not in (0, 255):
+        logger.error("The server ended unasked: its Ray died, or it was killed.")
     return code if code >= 0 else 128 - code
+
+
+if __name__ == "__main__":
+    _end_descendants([Path(each) for each in sys.argv[2:]])
+    sys.exit(int(sys.argv[1]))

@@ -101,7 +101,8 @@ class Experiments:
         call.flags |= JUDGE
         shares = {route.version: 1 - experiment.share, experiment.route.version: experiment.share}
         shares = {version: share for version, share in shares.items() if share}
-        if key is not None and experiment.share and pick(shares, key) != route.version:
+        chosen = key is not None and experiment.share and pick(shares, key or b"") != route.version
+        if chosen and self._dispatchers[experiment.route.instance].targets.any_up(monotonic()):
             return await self._canary(experiment, route, call, deadline)
         reply = await serving.submit(call, monotonic(), deadline)
         if _says_nothing(reply):
@@ -140,13 +141,16 @@ class Experiments:
     ) -> Reply:
         """If the candidate fails, the client gets the serving version's answer."""
         now = monotonic()
-        reply = await self._send(experiment.route, call, now + (deadline - now) * 0.75)
+        reply = await self._send(
+            experiment.route, call, now + min((deadline - now) * 0.75, _MIRROR_SECONDS)
+        )
         if _is_good(reply):
             _count(self._evidence(experiment).candidate, reply)
             return reply
         flags = call.flags if reply.code == Code.CANCELLED else call.flags | REPLAY
         if route.instance not in self._dispatchers:
             return reply
+        call.flags = flags
         again = Call(0, call.method, flags, 0.0, call.body)
         second = await self._dispatchers[route.instance].submit(again, monotonic(), deadline)
         if second.code == NOT_REPLAYED:

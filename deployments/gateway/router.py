@@ -68,7 +68,7 @@ class Router:
     ) -> Reply:
         """Routes anew a call whose version went away. Counts and raises any other failure."""
         while reply.code in (NOT_RUN, NOT_HERE):
-            call.flags = REPLAY if reply.code == NOT_HERE else 0
+            call.flags = REPLAY if reply.code == NOT_HERE else call.flags & REPLAY
             reply = await self._attempt(spec, call, key, deadline)
         if not reply.code:
             return reply

@@ -60,7 +60,8 @@ class Poller:
         self._wake.set()
 
     def _run(self) -> None:
-        record, told, polls, poked = None, None, hash(self.name), True
+        record, polls, poked = None, hash(self.name), True
+        told: Listing | None = None
         while not self._stopped:
             self.polling_since = started = time.time()
             polls += 1
@@ -68,7 +69,7 @@ class Poller:
                 record = record or (
                     records.read_record(self.record_url) if self.record_url else Record(FORMAT)
                 )
-                recheck = poked or polls % self.recheck_every == 0
+                recheck = poked or bool(told and told.problem) or polls % self.recheck_every == 0
                 listing = self._scanner.scan(
                     started, self.interest, relist=not self._once, recheck=recheck
                 )

@@ -80,6 +80,8 @@ class Reloads:
         started, patience = clock(), self._manager.settings.config.load_timeout_seconds
         await self._settled()
         while waiting := [model for model in models if not model.serving or _is_loading(model)]:
+            if any(map(_failure, waiting)):
+                await self._settled()  # The next plan may fall back to an older version.
             for model in waiting:
                 late = clock() - started > (patience if model.listing.folders else _LISTING_SECONDS)
                 if why := _failure(model) or (

@@ -1,7 +1,6 @@
 """Where a reload RPC that has no admin token may point. A SavedModel is code."""
 
 import os
-import posixpath
 from collections.abc import Iterator, Sequence
 
 from serving.config.models import ModelConfig
@@ -10,10 +9,8 @@ from serving.sources.storage import local_path
 
 
 def _canonical(url: str) -> str:
-    if path := local_path(url):
-        return os.path.realpath(path)
-    scheme, _, rest = url.partition("://")
-    return f"{scheme}://{posixpath.normpath(rest)}"
+    path = local_path(url)
+    return os.path.realpath(path) if path else url.rstrip("/")
 
 
 def _paths(models: Sequence[ModelConfig]) -> Iterator[str]:
@@ -38,8 +35,9 @@ def check_paths(
     below = tuple(_canonical(root).rstrip("/") + "/" for root in roots)
     for url in set(_paths(new)) - set(_paths(current)):
         path = _canonical(url)
-        chained = "::" in url  # fsspec would open whatever follows.
-        if chained or not (path.rpartition("/")[0] in parents or f"{path}/".startswith(below)):
+        # fsspec opens whatever follows `::`, and a store takes `..` for a name.
+        misleading = "::" in url or ".." in url.split("/")
+        if misleading or not (path.rpartition("/")[0] in parents or f"{path}/".startswith(below)):
             raise ServingError(
                 Code.PERMISSION_DENIED,
                 f"{redact(url)} is not beside a base path given at start. Add its folder to "

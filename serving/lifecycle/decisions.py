@@ -43,6 +43,12 @@ def complete(model: Model, decision: Decision) -> Decision:
         version = _version_before(model, record)
     if version is not None:
         _check_version(model, version)
+    if (
+        decision.action != "label"
+        and model.config.shadow
+        and model.config.shadow.version == version
+    ):
+        raise unusable(f"Version {version} is the shadow. Take `shadow` out of the config first.")
     return decision.model_copy(update={"version": version})
 
 

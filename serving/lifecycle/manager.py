@@ -244,7 +244,9 @@ class Manager:
         return True
 
     def waiting_for(self) -> list[str]:
-        return [config.name for config in self.configs() if not self.models[config.name].serving]
+        return [
+            config.name for config in self.configs() if self.models[config.name].default is None
+        ]
 
     def _step(self, model: Model, crowd: int, now: float) -> None:
         for instance in list(model.instances.values()):

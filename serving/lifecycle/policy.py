@@ -14,6 +14,7 @@ class Aspired:
     pinned: set[int]
     candidate: int | None
     withheld: set[int]  # Rejected, or yet to pass a rollout.
+    stand_ins: list[int]  # May take unversioned traffic while none of the policy's can.
 
     def all(self) -> set[int]:
         return {*self.by_policy, *self.pinned} | (
@@ -75,21 +76,27 @@ def aspire(model: Model, record: Record, ready: Collection[int], now: float) -> 
         found = model.listing.found.get(version)
         return version in ready or not (found and (found.problem or model.failure(version)))
 
-    withheld = rejected(model, record)
-    offered = folders.keys() - withheld - ({config.shadow.version} if config.shadow else set())
+    out, shadow = rejected(model, record), {config.shadow.version} if config.shadow else set()
+    # An operator may go back to a version that is still loaded, though its folder is gone.
+    kept = {v for v in ready if v == record.promoted and any(each > v for each in out)}
+    offered = (folders.keys() | kept) - out - shadow
     by_policy = select(config.model_version_policy, offered, is_good)
     labels = label_targets(model)
-    pinned = {*labels.values(), *traffic(model, labels)}
-    pinned |= {config.shadow.version} if config.shadow else set()
+    pinned = {*labels.values(), *traffic(model, labels), *shadow}
+    # A version that was rolled back still answers to a label. One that failed its rollout does not.
+    withheld = {
+        v for v in out if v not in pinned or (config.rollout and record.rejected[v].fingerprint)
+    }
+    pinned -= withheld
     candidate, promoted = None, record.promoted
-    if promoted is not None and (config.rollout or (withheld and not by_policy)):
+    if promoted is not None and (config.rollout or (out and not by_policy)):
         passed = select(config.model_version_policy, [v for v in offered if v <= promoted], is_good)
         if not passed and promoted in offered:
             passed = [promoted]
         if any(map(is_good, passed)) or model.default in ready:
             untried = [version for version in by_policy if version > promoted]
             candidate = next(filter(is_good, untried), None)
-            withheld |= {version for version in folders if version > promoted}
+            withheld |= {version for version in folders.keys() - out if version > promoted}
             # Those above the candidate are broken: this keeps their retries going.
             pinned = (pinned - withheld) | {
                 v for v in untried if candidate is None or v > candidate
@@ -98,6 +105,7 @@ def aspire(model: Model, record: Record, ready: Collection[int], now: float) -> 
     warm_until = record.promoted_at + (
         config.rollout.keep_previous_seconds if config.rollout else 0
     )
-    if record.previous is not None and record.previous not in withheld and now < warm_until:
+    if record.previous is not None and record.previous not in out and now < warm_until:
         pinned.add(record.previous)
-    return Aspired(by_policy, pinned, candidate, withheld)
+    stand_ins = sorted(pinned - withheld - out - shadow, reverse=True)
+    return Aspired(by_policy, pinned, candidate, withheld, stand_ins)

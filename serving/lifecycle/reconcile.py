@@ -31,7 +31,7 @@ def reconcile(model: Model, record: Record, now: float) -> Plan:
     }
     plan = Plan(tuple(sorted(aspired.all() & model.listing.folders.keys(), reverse=True)))
 
-    fallback = [model.default, *sorted(aspired.pinned - aspired.withheld, reverse=True)]
+    fallback = [model.default, *aspired.stand_ins]
     plan.default = next((v for v in (*aspired.by_policy, *fallback) if v in usable), None)
     for label, target in policy.label_targets(model).items():
         before = model.labels.get(label)

@@ -102,23 +102,6 @@ def test_a_gateway_comes_back(cluster):
     assert cluster.predict("t", [1]).version == 2
 
 
-def test_a_node_that_freezes_is_routed_around_and_replaced(cluster):
-    node = cluster.add_worker()
-    cluster.deploy(cluster.table | {"replicas": 3})
-    assert node.node_id in {each["node"] for each in cluster.wait_for_replicas("t", 2, 3)}
-    raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
-    frozen = [raylet, *raylet.children(recursive=True)]
-    with Traffic(cluster, "t", table=True, threads=4) as traffic:
-        traffic.sees(2, 50)
-        for process in frozen:
-            process.suspend()
-        until(lambda: node.node_id not in {each["node"] for each in cluster.replicas("t", 2)})
-        cluster.wait_for_replicas("t", 2, 3)
-    for process in frozen:
-        process.kill()
-    assert traffic.slowest < 15
-
-
 def test_autoscaling_from_zero_and_back(cluster):
     faulty(cluster.home / "s", 1, "wait")
     limits = {"min": 0, "max": 2, "target_calls": 2, "scale_down_seconds": 3}
@@ -158,6 +141,23 @@ def test_a_swap_on_full_gpus(cluster):
         replicas = cluster.wait_for_replicas("full", 2, 3)
         traffic.sees(2)
     assert len({(each["node"], each["gpus"]) for each in replicas}) == 3
+
+
+def test_a_node_that_freezes_is_routed_around_and_replaced(cluster):
+    node = cluster.workers[1]
+    assert node.node_id in {each["node"] for each in cluster.replicas("full", 2)}
+    raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
+    frozen = [raylet, *raylet.children(recursive=True)]
+    with Traffic(cluster, "full", table=True, threads=4) as traffic:
+        traffic.sees(2, 50)
+        for process in frozen:
+            process.suspend()
+        until(lambda: node.node_id not in {each["node"] for each in cluster.replicas("full", 2)})
+        cluster.add_worker(num_gpus=1, wait=False)
+        cluster.wait_for_replicas("full", 2, 3)
+    for process in frozen:
+        process.kill()
+    assert traffic.slowest < 15
 
 
 def test_with_nothing_set_a_model_gets_every_gpu_and_leaves_room(cluster, exports):

@@ -137,7 +137,7 @@ def test_nothing_outlives_a_kill_and_a_restart_works(tmp_path, table_flag):
             next(process for process in processes if process.name() == victim).kill()
             assert server.process.wait(60) != 0
             until(lambda: all_gone(processes) and not folder.exists(), 20)
-    assert "The embedded Ray died" in server.log()
+    assert "its Ray died" in server.log()
 
 
 def test_the_images_entry_point_under_a_containers_conditions(exports):

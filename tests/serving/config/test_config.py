@@ -119,6 +119,7 @@ def test_a_reload_keeps_the_settings_that_it_has_no_field_for():
         ("/models/../etc", False),
         ("/extra2/a", False),
         ("s3://other", False),
+        ("s3://other/../b/team/n", False),
         ("s3://b/team/../x", False),
         ("file:///tmp/x", False),
         ("/models/n::http://x", False),

@@ -89,6 +89,27 @@ def test_a_rollback_to_a_warm_version_is_instant():
     assert world.run(1).serves() == 1
 
 
+@pytest.mark.parametrize("config", [{}, {"rollout": QUICK}])
+def test_a_rolled_back_version_answers_only_to_its_label(config):
+    world = world_with({1: "good", 2: "good"}, version_labels={"a": 2}, **config)
+    world.decide("rollback")
+    world.restart_everything()
+    assert all(world.run(1).serves() != 2 for _ in range(60))
+    assert (world.serves(), world.serves("a"), world.loads.count(2)) == (1, 2, 2)
+
+
+def test_a_rollback_reaches_a_warm_version_whose_folder_is_gone():
+    world = rolling_out(GOOD).run(60)
+    world.delete(1)
+    world.run(2).decide("rollback")
+    assert world.run(200).available() == {1}
+
+
+def test_the_shadow_cannot_be_promoted():
+    with pytest.raises(ServingError, match="is the shadow"):
+        world_with({1: "good", 2: "good"}, shadow={"version": 2}).decide("promote", version=2)
+
+
 def test_a_rollback_needs_a_good_version():
     with pytest.raises(ServingError, match="no good version before 1"):
         world_with({1: "good"}).decide("rollback")

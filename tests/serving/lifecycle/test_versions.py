@@ -50,6 +50,13 @@ def world_with(contents, flags=None, **config):
             id="label-stands-in",
         ),
         pytest.param({"shadow": {"version": 2}}, {1: "good", 2: "good"}, {1, 2}, 1, id="shadow"),
+        pytest.param(
+            {"shadow": {"version": 2}},
+            {1: "broken", 2: "good"},
+            {2},
+            None,
+            id="shadow-never-stands-in",
+        ),
     ],
 )
 def test_cold_start(config, contents, available, default):
