@@ -21,6 +21,7 @@ def tenserve() -> int:
     if sys.argv[1:2] == ["serve"]:
         return _reporting(lambda: _serve(sys.argv[2:], drop_in=False), _CANNOT_START)
     args = _parser().parse_args()
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     command = getattr(importlib.import_module(f"deployments.cli.{args.module}"), args.command)
     return _reporting(lambda: int(command(args) or 0), 1)
 

@@ -36,7 +36,7 @@ class Observed:
     apps: set[str]
     crashed: dict[str, str]
     nodes: set[str]
-    gpus: int
+    gpus: tuple[int, ...]
 
 
 def _actor_options(**options: Any) -> dict[str, Any]:
@@ -59,6 +59,7 @@ def host_child(app: str, host: Host, settings: Settings) -> Child:
         options = worker.OPTIONS | {
             "name": worker.REPLICA,
             "num_replicas": copy.count,
+            "max_replicas_per_node": copy.most_per_node,
             "max_constructor_retry_count": 1,  # The manager retries, on TensorFlow Serving's terms.
             # A frozen replica is routed around by its lease. Killing one loses its state.
             "health_check_timeout_s": 600 if host.stateful else 10,
@@ -146,7 +147,7 @@ class Children:
             name: _reason(app) for name, app in apps.items() if app.status == "DEPLOY_FAILED"
         }
         nodes = [node for node in ray.nodes() if node["Alive"]]
-        gpus = sum(int(node["Resources"].get("GPU", 0)) for node in nodes)
+        gpus = tuple(sorted(int(node["Resources"].get("GPU", 0)) for node in nodes))
         return Observed(set(apps), crashed, {node["NodeID"] for node in nodes}, gpus)
 
 

@@ -12,7 +12,7 @@ from serving.protocol.messages import Batching
 
 
 def _printable(text: str) -> str:
-    if not text.isprintable() or text != text.strip():
+    if re.search(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", text) or text != text.strip():
         raise ValueError(f"{text[:80]!r} has a control character, or a space at one end.")
     return text
 

@@ -15,6 +15,9 @@ def start(
     spec = instance.spec
     shared = placement.may_share(spec, model.config, config, versions)
     fleet.place(instance, shared and spec.version not in model.isolated, config)
+    host = fleet.hosts[instance.host or ""]
+    if host.spread_gpus and not (model.config.replicas or config.num_replicas):
+        host.most_per_node = max(fleet.gpus, default=0) or None  # Ray would crowd the small shares.
     if model.default in model.serving:
         instance.replicas = max(model.serving[model.default].replicas, 1)
 
@@ -62,7 +65,8 @@ def adjust(model: Model, fleet: Fleet, config: ServerConfig, models: int, now: f
         if host and host.shared:
             instance.stale |= bool(model.config.replicas) and instance.spec.isolation is None
             continue
-        gpu_share = fleet.gpus // models if host and host.spread_gpus else 0
+        instance.stale |= bool(host and host.most_per_node and model.config.replicas)
+        gpu_share = sum(fleet.gpus) // models if host and host.spread_gpus else 0
         limits = placement.bounds(instance.spec, model.config, config, gpu_share)
         if instance.phase is Phase.READY:
             placement.scale(instance, limits, fleet.calls(instance), now)

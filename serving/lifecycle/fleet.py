@@ -16,7 +16,7 @@ GATEWAY_LEASE_SECONDS = 15.0
 @dataclass
 class Fleet:
     prefix: str
-    gpus: int = 0
+    gpus: tuple[int, ...] = ()  # On each node.
     hosts: dict[str, Host] = field(default_factory=dict)
     gateways: dict[str, tuple[float, GatewayReport]] = field(default_factory=dict)
     apps: set[str] = field(default_factory=set)  # What Serve runs now, wanted or not.
@@ -38,7 +38,7 @@ class Fleet:
         elif host is None:
             model = "".join(c if c.isascii() and c.isalnum() else "_" for c in spec.model[:40])
             name = self.new_name(f"{model}-v{spec.version}")
-            host = placement.dedicated_host(name, spec, config, self.gpus)
+            host = placement.dedicated_host(name, spec, config, sum(self.gpus))
         self.hosts[host.name] = host
         host.specs[instance.id] = spec
         instance.host = host.name

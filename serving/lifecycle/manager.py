@@ -126,7 +126,9 @@ class Manager:
             ):
                 self.fail(model, instance, *report.failures[instance.id], now)
 
-    def hear_cluster(self, apps: set[str], crashed: dict[str, str], gpus: int, now: float) -> None:
+    def hear_cluster(
+        self, apps: set[str], crashed: dict[str, str], gpus: tuple[int, ...], now: float
+    ) -> None:
         """`crashed` has the hosts that Serve gave up on starting, and why."""
         if gpus != self.fleet.gpus:
             self._dirty |= self.models.keys()

@@ -165,6 +165,7 @@ class Host:
     shared: bool
     resources: Resources
     spread_gpus: bool = False
+    most_per_node: int | None = None
     stateful: bool = False
     count: int = 1
     specs: dict[str, Spec] = field(default_factory=dict)

@@ -153,7 +153,7 @@ def test_a_node_that_freezes_is_routed_around_and_replaced(cluster):
         for process in frozen:
             process.suspend()
         until(lambda: node.node_id not in {each["node"] for each in cluster.replicas("full", 2)})
-        cluster.add_worker(num_gpus=1, wait=False)
+        cluster.workers[1] = cluster.add_worker(num_gpus=1, wait=False)
         cluster.wait_for_replicas("full", 2, 3)
     for process in frozen:
         process.kill()
@@ -162,9 +162,12 @@ def test_a_node_that_freezes_is_routed_around_and_replaced(cluster):
 
 def test_with_nothing_set_a_model_gets_every_gpu_and_leaves_room(cluster, exports):
     model = {"name": "m", "base_path": exports.publish(cluster.home / "m/1", "tool", 1)}
+    cluster.nodes.remove_node(cluster.workers[1], allow_graceful=True)
     cluster.deploy(model)
-    assert sorted(each["gpus"] for each in cluster.wait_for_replicas("m", 1, 3)) == ["0", "0", "1"]
+    assert sorted(each["gpus"] for each in cluster.wait_for_replicas("m", 1, 2)) == ["0", "1"]
     with Traffic(cluster, "m") as traffic:
+        cluster.add_worker(num_gpus=1, wait=False)
+        until(lambda: len({each["node"] for each in cluster.replicas("m", 1)}) == 2, 150)
         cluster.nodes.remove_node(cluster.workers[0], allow_graceful=True)
         cluster.wait_for_replicas("m", 1, 1)
         counter = {

@@ -23,7 +23,7 @@ class World:
 
     def __init__(self, gpus=0, **flags):
         config = ServerConfig.read({"models": [], "state_dir": "/state"} | flags)
-        self.manager = Manager(read_settings(config), Fleet("app", gpus))
+        self.manager = Manager(read_settings(config), Fleet("app", (gpus,)))
         self.now, self.gpus = 1000.0, gpus
         self.storage, self.outage = {}, set()
         self.started = {}  # When each (host, replica number, instance) began to load.
@@ -55,7 +55,7 @@ class World:
 
     def restart_everything(self):
         old, self.started = self.manager, {}
-        self.manager = Manager(old.settings, Fleet("app", self.gpus))
+        self.manager = Manager(old.settings, Fleet("app", (self.gpus,)))
         self.manager.configure(old.configs())
         for name, model in old.models.items():
             self.manager.models[name].record = model.record
@@ -103,7 +103,7 @@ class World:
                 used = sum(hosts[name].resources.gpus or 0 for name, _ in running)
                 if (host.name, number) in running or used + (host.resources.gpus or 0) <= self.gpus:
                     crashed |= self._run_replica(host, number)
-        self.manager.hear_cluster(set(hosts), crashed, self.gpus, self.now)
+        self.manager.hear_cluster(set(hosts), crashed, (self.gpus,), self.now)
 
     def _run_replica(self, host, number):
         ended = {}

@@ -81,6 +81,14 @@ def test_a_bad_file_names_the_cause(name, text, message):
         model_file.parse(text.encode(), name)
 
 
+def test_a_name_may_be_any_text_without_control_characters():
+    assert ModelConfig.read(MODEL | {"name": "a \U0001f469\u200d\U0001f3a8"}).name.endswith(
+        "\U0001f3a8"
+    )
+    with pytest.raises(ServingError, match="control character"):
+        ModelConfig.read(MODEL | {"name": "a\nb"})
+
+
 def test_utf16_is_named():
     with pytest.raises(ServingError, match="Save it as UTF-8"):
         model_file.parse(YAML.encode("utf-16"), "a.yaml")
