@@ -11,7 +11,7 @@ from deployments.environment import RUN_FOLDER
 WATCHER, GATEWAY, REPLICA = "Watcher", "Gateway", "Replica"
 OPTIONS: dict[str, Any] = {
     "max_ongoing_requests": 10_000,  # Gateways bound the queues, in count and in bytes.
-    "health_check_period_s": 1,
+    "health_check_period_s": 2,
     "health_check_timeout_s": 10,
     "graceful_shutdown_wait_loop_s": 0.2,
     "logging_config": {"enable_access_log": False, "log_level": "WARNING"},

@@ -16,7 +16,9 @@ _REQUIRED = {
     **WORKER_SETTINGS,
 }
 _DEFAULTS = {
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.2",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_enable_ray_event": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",

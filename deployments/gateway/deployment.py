@@ -17,6 +17,7 @@ from deployments.gateway.rest import Rest
 from deployments.gateway.router import Router
 from deployments.gateway.targets import Reach
 from deployments.tls import server_context
+from serving import memory
 from serving.config.settings import Listener
 from serving.errors import Code, ServingError, describe
 from serving.lifecycle.table import GatewayReport
@@ -41,6 +42,7 @@ class Gateway:
         self._tasks = [
             asyncio.create_task(job()) for job in (self._sync_forever, self._flush_forever)
         ]
+        memory.keep_buffers()
         gc.freeze()
         gc.set_threshold(20_000, 20, 20)  # Calls make many short-lived objects, and few cycles.
 

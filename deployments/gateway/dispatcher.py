@@ -24,8 +24,8 @@ from serving.protocol.messages import (
     Reply,
 )
 
-_SWEEP_SECONDS = 0.01
-_MESSAGE_SECONDS = 0.008
+_SWEEP_SECONDS = 0.025
+_MESSAGE_SECONDS = 0.02
 _MESSAGE_BYTES = 256 << 10
 _BATCH_BYTES = 256 << 20
 # A call without a deadline still gives up when no replica appears.
@@ -191,7 +191,7 @@ class Dispatcher:
     def _learn(self, replies: list[Reply], total: float) -> None:
         usual, seconds = self._seconds_per_call, total / len(replies)
         if seconds > 4 * usual and self._weight < 1:
-            if total > 4 * PATIENCE_SECONDS:
+            if total > 2 * PATIENCE_SECONDS:
                 # A model with slow and fast calls: for a while, none shares a message.
                 self._alone_until = monotonic() + 2
             seconds = 4 * usual  # It may only be that the kernel interrupted it.

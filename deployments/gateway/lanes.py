@@ -15,11 +15,10 @@ class Owner(Protocol):
 
 
 class Lane:
-    most_calls: int  # In one message.
-
     def __init__(self, owner: Owner, replica: str) -> None:
         self.owner, self.replica = owner, replica
         self.sent_at = 0.0
+        self.most_calls = 1  # In one message.
         self.waiting: dict[int, Any] = {}  # The owner's calls, by their index in the message.
 
     def send(self, message: Message) -> None:
@@ -30,8 +29,6 @@ class Lane:
 
 
 class SocketLane(Lane, asyncio.Protocol):
-    most_calls = 16  # With more, the gateway and the replica take turns in place of overlapping.
-
     def __init__(self, owner: Owner, replica: str, path: str) -> None:
         """Raises OSError if nobody listens. A Unix socket connects at once."""
         super().__init__(owner, replica)
@@ -100,8 +97,6 @@ class SocketLane(Lane, asyncio.Protocol):
 
 
 class HandleLane(Lane):
-    most_calls = 64
-
     def __init__(self, owner: Owner, replica: str, handle: Any) -> None:
         super().__init__(owner, replica)
         self._handle = handle.options(method_name="run", session_id=replica)

@@ -10,9 +10,9 @@ from deployments.gateway.lanes import HandleLane, Lane, Owner, SocketLane
 from serving.lifecycle.table import Address, Route
 
 # A message that has been out this long is waiting rather than computing, or is a slow one.
-PATIENCE_SECONDS = 0.025
+PATIENCE_SECONDS = 0.05
 # Two threads only fight over the GIL when calls take less than this.
-_TINY_SECONDS = 0.0002
+_TINY_SECONDS = 0.0001
 _DOWN_SECONDS = 1.0
 _IDLE_SECONDS = 30.0
 
@@ -90,6 +90,8 @@ class Targets:
             best.down_until = now + _DOWN_SECONDS
             return self.take(now, seconds_per_call)
         best.busy.append(lane)
+        # With more of a tiny model's, the gateway and the replica take turns, and do not overlap.
+        lane.most_calls = 16 if best.local and seconds_per_call < _TINY_SECONDS else 32
         if len(self._order) > 1:
             self._order.remove(best)
             self._order.append(best)

@@ -19,7 +19,7 @@ from deployments import worker
 from deployments.environment import node_folder
 from deployments.replica.devices import choose_gpus
 from deployments.replica.sockets import SocketServer
-from serving import machine
+from serving import machine, memory
 from serving.engine import loading
 from serving.engine.loading import Loaded, Staging
 from serving.errors import Code, ServingError, describe
@@ -74,6 +74,7 @@ class Replica:
                 await self._check_in()
                 raise ServingError(*self._failures[instance])
             gc.freeze()
+        memory.keep_buffers()
 
     def _answer(self, message: Message, todo: deque[Call], done: deque[Reply]) -> None:
         if loaded := self._loaded.get(message.instance):
@@ -110,7 +111,7 @@ class Replica:
         self._begun.discard(instance)
         if len(self._loading) <= 1:
             self._changed.set()
-            loading.return_memory()
+            memory.return_memory()
 
     async def _load_in_turn(self, instance: str, spec: Spec) -> None:
         async with self._turns:
@@ -156,7 +157,7 @@ class Replica:
             for instance in unwanted:
                 self._loaded.pop(instance).files.close()
             self._changed.set()
-            loading.return_memory()
+            memory.return_memory()
 
     async def __del__(self) -> None:
         """Serve has waited for handle calls. The socket lane's are ours to wait for."""

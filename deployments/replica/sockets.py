@@ -16,7 +16,7 @@ from serving.protocol.messages import FRAME_HEAD, LARGE_BODY, NOT_RUN, Call, Mes
 T = TypeVar("T")
 Answer = Callable[[Message, deque[Call], deque[Reply]], None]
 # After this long, the calls that share a message with a slow one stop waiting for it.
-_PATIENCE_SECONDS = 0.025
+_PATIENCE_SECONDS = 0.05
 
 
 @dataclass(eq=False)

@@ -24,7 +24,7 @@ from serving.lifecycle.table import Table
 from serving.sources.records import write_record
 
 _TICK_SECONDS = 0.5
-_QUIET_OBSERVE_SECONDS = 5.0
+_QUIET_OBSERVE_SECONDS = 10.0
 # A gateway outlives its node's last replica by this long, so that a swap does not close it.
 _GATEWAY_LINGER_SECONDS = 20.0
 

@@ -130,19 +130,22 @@ class Watcher:
         if not before or before[1].serial != report.serial or report.lost:
             control.wake()
         if report.serial == control.table.serial:
-            await control.next_table(1.0 if report.listening and not self._stopping else 0.1)
+            scales = any(model.config.replicas for model in self._manager.models.values())
+            wait = 1.0 if report.load or scales else 3.0
+            await control.next_table(wait if report.listening and not self._stopping else 0.1)
         return control.table if control.table.serial != report.serial else None, self._stopping
 
     async def stop(self) -> None:
         """Have the gateways finish their calls, because the embedded Ray is about to end."""
         self._stopping = True
         self._control.interrupt()
+        self._log.add([Line(logging.INFO, "Finishing accepted calls", {})])
 
     async def progress(self) -> tuple[list[Line], GatewayReport | None, list[str]]:
         """For the command that started the server: the log, the head's gateway, unready models."""
         stop = self._stopping
         heard = self._manager.fleet.gateways.get(await self.head_gateway())
-        await self._control.next_table(1.0 if heard and heard[1].listening and not stop else 0.1)
+        await self._log.wait(3.0 if heard and heard[1].listening and not stop else 0.1)
         await asyncio.sleep(0.05)
         if not self._control.is_saved() and stop:
             await asyncio.sleep(1)

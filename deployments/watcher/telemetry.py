@@ -1,8 +1,10 @@
 """What the watcher keeps for people to look at: the log, recent traffic and its own metrics."""
 
+import asyncio
 import logging
 from collections import deque
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from serving.lifecycle import explain
@@ -20,13 +22,20 @@ class Log:
 
     def __init__(self) -> None:
         self._unread: deque[Line] = deque(maxlen=1000)
+        self._news = asyncio.Event()
 
     def add(self, lines: Iterable[Line]) -> None:
         for line in lines:
             self._unread.append(line)
+            self._news.set()
             logger.log(line.level, "%s", line.text, extra={"fields": line.fields})
 
+    async def wait(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._news.wait(), seconds)
+
     def take(self) -> list[Line]:
+        self._news.clear()
         lines, self._unread = list(self._unread), deque(maxlen=_MAX_LINES)
         return lines
 

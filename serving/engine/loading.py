@@ -1,7 +1,5 @@
 """A version from storage to a warm Runner."""
 
-import ctypes
-import gc
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -68,9 +66,3 @@ def load(spec: Spec, staging: Staging, first_in_process: bool) -> Loaded:
         return Loaded(
             runner, Info(servable.signature_defs(), batching, *seconds, note), files.pop_all()
         )
-
-
-def return_memory() -> None:
-    """A load frees several times what it keeps, and malloc would hold on to that."""
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)

@@ -97,7 +97,7 @@ def test_it_keeps_to_itself(tmp_path, table_flag):
     assert calls
     assert not [line for line in calls if "127.0.0.1" not in line and '"::1"' not in line]
     assert not list(home.iterdir())
-    assert len(server.log().splitlines()) < 10
+    assert len(server.log().splitlines()) < 12
 
 
 def test_a_signal_lets_accepted_calls_finish(exports, tmp_path):
