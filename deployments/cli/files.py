@@ -1,5 +1,6 @@
 """The commands that work on files, with no server: check, convert, publish and warmup."""
 
+import shutil
 import time
 from argparse import Namespace
 from pathlib import Path
@@ -112,6 +113,7 @@ def warmup(args: Namespace) -> None:
     if not 0 < len(records) <= MAX_RECORDS:
         raise invalid(f"Found {len(records)} requests. A warmup file holds 1 to {MAX_RECORDS}.")
     write_atomically(str(export / WARMUP_FILE), b"".join(records))
+    shutil.copymode(export / "saved_model.pb", export / WARMUP_FILE)  # The server must read it.
     print(f"Wrote {len(records)} requests to {export / WARMUP_FILE}")
 
 

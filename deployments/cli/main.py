@@ -64,7 +64,8 @@ def _serve(arguments: Sequence[str], drop_in: bool) -> int:
         everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
         values = {"host": everywhere, "rest_api_port": 0, "wait_for_models": True} | values
     # In a container or on a cluster, a folder in this user's home would not last.
-    if "TENSERVE_IMAGE" not in os.environ and not values.get("ray_address"):
+    has_home = os.environ.get("XDG_STATE_HOME") or os.access(os.path.expanduser("~"), os.X_OK)
+    if has_home and "TENSERVE_IMAGE" not in os.environ and not values.get("ray_address"):
         home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
         values.setdefault("state_dir", str(Path(home, "tenserve").absolute()))
     return serve(ServerConfig.read(values), drop_in, [f"{each} It is skipped." for each in unknown])

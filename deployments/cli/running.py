@@ -85,16 +85,7 @@ async def _follow(settings: Settings, started: threading.Event, stop: threading.
         try:
             lines, gateway, waiting = await asyncio.wait_for(watcher.progress.remote(), 5)
         except Exception:
-            app = serve.status().applications.get(APP)
-            if app is None or app.status == "DEPLOY_FAILED":
-                why = (
-                    [each.message for each in app.deployments.values()]
-                    if app
-                    else ["It was deleted."]
-                )
-                raise unusable(
-                    f"The watcher is not running: {' '.join(why).strip().splitlines()[-1:]}"
-                ) from None
+            _check_deployed()
             continue
         for line in lines:
             logger.log(line.level, "%s", line.text, extra={"fields": line.fields})
@@ -112,6 +103,15 @@ async def _follow(settings: Settings, started: threading.Event, stop: threading.
         awaited = waiting
         if stop.is_set() and (not gateway or gateway.stopped):
             return
+
+
+def _check_deployed() -> None:
+    app = serve.status().applications.get(APP)
+    if app is None:
+        raise unusable(f"The app {APP} was deleted.")
+    if app.status == "DEPLOY_FAILED":
+        text = " ".join(each.message for each in app.deployments.values()).strip()
+        raise unusable(f"The watcher could not start: {(text.splitlines() or [app.message])[-1]}")
 
 
 def _announce(settings: Settings) -> None:

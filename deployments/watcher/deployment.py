@@ -64,12 +64,14 @@ def _start(app: str, settings: Settings, apps: Children) -> Memory:
         )
         state = Memory(Manager(settings, fleet), (), tuple(model.base_path for model in models))
     manager, before = state.manager, state.manager.settings.config
-    # While the same file is polled, a change in it must be read twice like any other.
+    # A restart alone changes no model, and a change in a polled file must be read twice.
     polled = (
         before.model_config_file == settings.config.model_config_file
         and before.model_config_file_poll_wait_seconds
     )
-    keep = manager.table.serial and (models == state.configured or polled)
+    keep = manager.table.serial and (
+        models == state.configured or polled or before == settings.config
+    )
     manager.settings, manager.fleet.apps = settings, seen.apps
     manager.configure(manager.configs() if keep else models)
     state.configured = state.configured if keep else models

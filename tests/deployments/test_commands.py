@@ -42,6 +42,7 @@ def test_a_warmup_file_is_replayed(exports, tmp_path):
     )
     assert "--force" in tenserve("warmup", export, tmp_path / "r.JSONL").stderr
     assert tenserve("warmup", export, tmp_path / "r.JSONL", "--force").stdout.startswith("Wrote 2")
+    assert (export / WARMUP_FILE).stat().st_mode == (export / "saved_model.pb").stat().st_mode
     servable, _ = load(export)
     assert servable.run("serving_default", {"x": np.array([0])}, ("y",))["y"] == 10
     before = (export / WARMUP_FILE).read_bytes()

@@ -198,7 +198,7 @@ def test_a_call_that_writes_state_is_not_tried_again(cluster):
 
 
 def test_removing_the_app_leaves_no_orphan(cluster):
-    cluster.apply([])
+    cluster.deploy()
     until(lambda: not cluster.processes("ray::ServeReplica"))
     assert not is_open(cluster.rest_port)
 

@@ -280,17 +280,9 @@ def test_swaps_return_their_memory(site, exports):
     site.wait_for("heavy", 1)
 
     def settled_memory():
-        until(
-            lambda: (
-                sum(
-                    p.cmdline()[0].strip().rpartition(":")[2] == "Replica"
-                    for p in site.processes()
-                    if p.cmdline()
-                )
-                == 1
-            )
-        )
-        return site.memory()
+        until(lambda: len(site.titled(":Replica")) == 1)
+        # Not PSS, which moves with other users of the same libraries.
+        return sum(p.memory_info().rss for p in site.titled(""))
 
     before = settled_memory()
     for number in range(2, 7):

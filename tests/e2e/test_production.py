@@ -456,3 +456,22 @@ def test_tls_with_client_certificates_and_keys(tmp_path):
         )
         with server.channel() as plain:
             assert failure(grpc_predict, plain, "t", [1]) == "UNAVAILABLE"
+
+
+def test_nodes_grpc_client(server):
+    script = """
+    const grpc = require("@grpc/grpc-js"), [address, hex] = process.argv.slice(1), same = (x) => x;
+    const client = new grpc.Client(address, grpc.credentials.createInsecure());
+    client.makeUnaryRequest("/tensorflow.serving.PredictionService/Predict", same, same,
+      Buffer.from(hex, "hex"), (error, reply) => console.log(error?.code ?? reply.toString("hex")));
+    """
+    if subprocess.run([program("node"), "-e", 'require("@grpc/grpc-js")']).returncode:
+        pytest.skip("@grpc/grpc-js is not on NODE_PATH")
+
+    def call(name):
+        request = protos.PredictRequest(model_spec={"name": name}, inputs={"x": {"dtype": 1}})
+        arguments = f"127.0.0.1:{server.port}", request.SerializeToString().hex()
+        return subprocess.check_output(["node", "-e", script, *arguments], text=True).strip()
+
+    reply = protos.PredictResponse.FromString(bytes.fromhex(call("m")))
+    assert (reply.outputs["y"].tensor_content, call("none")) == (np.float32(1).tobytes(), "5")

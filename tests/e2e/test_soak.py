@@ -111,13 +111,8 @@ class Chaos:
         until(
             lambda: all(self.server.available(name) == {n} for name, n in self.newest.items()), 150
         )
-        until(
-            lambda: (
-                sum("Replica:" in p.cmdline()[0] for p in self.server.processes() if p.cmdline())
-                == 6
-            )
-        )
-        processes = self.server.processes()
+        until(lambda: len(self.server.titled(":Replica")) == 4)
+        processes = self.server.titled("")
         files = [path for path in Path(processes[1].cwd()).rglob("*") if path.is_file()]
         return {
             "memory MB": self.server.memory() >> 20,

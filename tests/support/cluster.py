@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import psutil
 
-from tests.support.server import BIN, REPOSITORY, Client, free_port, until
+from tests.support.server import BIN, REPOSITORY, Client, free_port, until, with_title
 
 
 def ray_environment(home):
@@ -54,31 +54,27 @@ class Cluster(Client):
             [BIN / "serve", *arguments, *address], check=True, capture_output=True, text=True
         ).stdout
 
-    def deploy(self, *models, **flags):
-        args = {"port": self.port, "rest_api_port": self.rest_port, "models": models} | flags
+    def write(self, *models, **options):
+        args = {"port": self.port, "rest_api_port": self.rest_port, "models": models}
         app = {
             "name": "tenserve",
             "import_path": "deployments.app:build",
             "route_prefix": None,
             "args": args,
         }
-        self.apply([app])
-
-    def apply(self, applications):
-        document = {"proxy_location": "Disabled", "applications": applications}
+        document = {"proxy_location": "Disabled", "applications": [app] if models else []} | options
         (self.home / "serve.yaml").write_text(json.dumps(document, default=str))
-        self.serve("deploy", self.home / "serve.yaml")
+        return self.home / "serve.yaml"
+
+    def deploy(self, *models):
+        self.serve("deploy", self.write(*models))
 
     def wait_for_replicas(self, model, version, count):
         until(lambda: self.available(model) and len(self.replicas(model, version)) == count, 150)
         return self.replicas(model, version)
 
     def processes(self, title=""):
-        found = []
-        for process in psutil.Process().children(recursive=True):
-            with suppress(psutil.Error):
-                found += [process] if title in " ".join(process.cmdline()) else []
-        return found
+        return with_title(psutil.Process().children(recursive=True), title)
 
 
 @contextmanager

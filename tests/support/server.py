@@ -166,8 +166,11 @@ class Server(Client):
         root = psutil.Process(self.process.pid)
         return [root, *root.children(recursive=True)]
 
+    def titled(self, text):
+        return with_title(self.processes(), text)
+
     def memory(self):
-        return sum(process.memory_full_info().pss for process in self.processes())
+        return sum(process.memory_full_info().pss for process in self.titled(""))
 
     def stop(self, number=signal.SIGTERM):
         self.process.send_signal(number)
@@ -183,6 +186,15 @@ class Server(Client):
         self.stop()
         if failure:
             print(self.log()[-6000:])
+
+
+def with_title(processes, text):
+    """Leaves out those that have ended meanwhile."""
+    found = []
+    for process in processes:
+        with suppress(psutil.Error):
+            found += [process] if process.cmdline() and text in " ".join(process.cmdline()) else []
+    return found
 
 
 def all_gone(processes):

@@ -238,6 +238,14 @@ def test_a_remote_name_cannot_leave_the_cache(monkeypatch, tmp_path):
         pass
 
 
+def test_a_path_that_this_node_cannot_see(tmp_path):
+    with (
+        pytest.raises(ServingError, match="a mount that every node has"),
+        staged(str(tmp_path), "1", "", tmp_path, 0),
+    ):
+        pass
+
+
 def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setattr(storage, "find_spec", lambda _: None)
     assert "pip install 'tenserve[gcs]'" in scanner("gs://b/m").scan(0, []).problem
