@@ -127,6 +127,11 @@ class Targets:
         lane.close()
         if target := self.by_name.get(lane.replica):
             self.mark_down(lane, now)
+            # A call gets one more try, and it may be the whole node that has gone.
+            beside = [each for each in self._order if each.address.node == target.address.node]
+            if not target.local and len(beside) < len(self._order):
+                for each in beside:
+                    each.down_until = target.down_until
             with suppress(ValueError):
                 (target.busy if lane in target.busy else target.idle).remove(lane)
 

@@ -81,4 +81,7 @@ def adjust(model: Model, fleet: Fleet, config: ServerConfig, models: int, now: f
         if host is None:
             fleet.place(instance, False, config)
             instance.progress_at = now
-        fleet.hosts[instance.host or ""].count = max(instance.replicas - instance.lent, 1)
+        host, count = fleet.hosts[instance.host or ""], max(instance.replicas - instance.lent, 1)
+        if count > host.count:
+            instance.progress_at = now
+        host.count = count
