@@ -98,8 +98,8 @@ class Replica:
     async def _load(self, instance: str, spec: Spec) -> None:
         self._begun.add(instance)
         work = partial(loading.load, spec, self._staging, not self._loaded)
-        # A thread of low priority that holds the GIL would stall the other versions here.
-        lowered = work if self._host.shared else partial(at_low_priority, work)
+        # Never in a shared replica, where a slow thread that holds the GIL stalls the others.
+        lowered = partial(at_low_priority, work) if self._host.has_neighbours else work
         try:
             self._loaded[instance] = await asyncio.get_running_loop().run_in_executor(
                 self._threads, lowered

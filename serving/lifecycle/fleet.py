@@ -39,6 +39,8 @@ class Fleet:
             model = "".join(c if c.isascii() and c.isalnum() else "_" for c in spec.model[:40])
             name = self.new_name(f"{model}-v{spec.version}")
             host = placement.dedicated_host(name, spec, config, sum(self.gpus))
+            replicas = (each for other in self.hosts.values() for each in other.replicas.values())
+            host.has_neighbours = any(replica.loaded for replica in replicas)
         self.hosts[host.name] = host
         host.specs[instance.id] = spec
         instance.host = host.name

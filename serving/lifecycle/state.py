@@ -167,6 +167,7 @@ class Host:
     spread_gpus: bool = False
     most_per_node: int | None = None
     stateful: bool = False
+    has_neighbours: bool = False  # Something was serving when it was placed, so it loads gently.
     count: int = 1
     specs: dict[str, Spec] = field(default_factory=dict)
     replicas: dict[str, Replica] = field(default_factory=dict)
