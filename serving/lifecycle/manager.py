@@ -225,11 +225,12 @@ class Manager:
         self._dirty, self.stepped = set(), names
         if not names and self.table.serial:
             return False
-        crowd = sum(max(len(m.aspired), 1) for m in self.models.values() if not m.removed)
+        crowd = [max(len(m.aspired), 1) for m in self.models.values() if not m.removed]
+        versions, models = sum(crowd), len(crowd) or 1
         published = dict(self.table.models)
         for name in [name for name in self.models if name in names]:
             model = self.models[name]
-            self._step(model, crowd, now)
+            self._step(model, versions, models, now)
             if name in self.on_trial:
                 published.pop(name, None)
             else:
@@ -250,7 +251,7 @@ class Manager:
             config.name for config in self.configs() if self.models[config.name].default is None
         ]
 
-    def _step(self, model: Model, crowd: int, now: float) -> None:
+    def _step(self, model: Model, crowd: int, models: int, now: float) -> None:
         for instance in list(model.instances.values()):
             self._move(model, instance, now)
         if model.record or model.removed:
@@ -276,7 +277,7 @@ class Manager:
             model.serving = {
                 v: each for v, each in model.serving.items() if each.phase is Phase.READY
             }
-        capacity.adjust(model, self.fleet, self.settings.config, len(self.models), now)
+        capacity.adjust(model, self.fleet, self.settings.config, models, now)
         warnings = () if model.removed else tuple(explain.warnings(model, self.fleet, now))
         for text in warnings:
             if text not in model.warnings:

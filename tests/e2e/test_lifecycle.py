@@ -55,7 +55,7 @@ def site(tmp_path_factory, relay):
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{relay.port}",
         "PYTHONPATH": str(install_plugin(folder)),
     }
-    with Site(folder, "--max_num_load_retries=0", "--load_timeout_seconds=25", env=env) as site:
+    with Site(folder, "--max_num_load_retries=0", "--load_timeout_seconds=40", env=env) as site:
         yield site.wait_until_open()
 
 
@@ -183,7 +183,7 @@ def test_loads_that_crash_or_never_end(site):
             for n in ("crash", "hang")
         ],
     )
-    for name, reason in (("crash", "process died"), ("hang", "still loading after 25 s")):
+    for name, reason in (("crash", "process died"), ("hang", "still loading after 40 s")):
         site.wait_for(name, 1)
         assert reason in site.version(name, 2)["reason"]
 

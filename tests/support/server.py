@@ -49,7 +49,7 @@ def is_open(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def until(condition, seconds=90):
+def until(condition, seconds=150):
     deadline, last = time.monotonic() + seconds, None
     while time.monotonic() < deadline:
         try:

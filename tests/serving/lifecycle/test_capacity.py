@@ -64,6 +64,13 @@ def test_a_swap_on_full_gpus_goes_replica_by_replica(content, ends_on):
     assert world.replicas() == [3]
 
 
+def test_the_gpus_of_a_removed_model_go_to_the_others():
+    world = crowd(2, gpus=4)
+    assert world.replicas() == [2, 2]
+    world.configure_all([{"name": "m0", "base_path": "/m"}])
+    assert world.run().replicas() == [4]
+
+
 def test_a_swap_without_room_keeps_the_old_version_and_says_why():
     world = world_with({1: "good"}, {"gpus": 1}, resources={"gpus": 1})
     world.put(2)
