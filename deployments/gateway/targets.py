@@ -14,6 +14,7 @@ PATIENCE_SECONDS = 0.05
 # Two threads only fight over the GIL when calls take less than this.
 _TINY_SECONDS = 0.0001
 _DOWN_SECONDS = 1.0
+_SUSPECT_SECONDS = 15.0
 _IDLE_SECONDS = 30.0
 
 
@@ -131,7 +132,10 @@ class Targets:
             beside = [each for each in self._order if each.address.node == target.address.node]
             if not target.local and len(beside) < len(self._order):
                 for each in beside:
-                    each.down_until = target.down_until
+                    each.down_until = max(each.down_until, now + _DOWN_SECONDS)
+            if not target.local:
+                # A handle cannot tell a dead replica before sending. `search` ends this sooner.
+                target.down_until = now + _SUSPECT_SECONDS
             with suppress(ValueError):
                 (target.busy if lane in target.busy else target.idle).remove(lane)
 
@@ -154,6 +158,7 @@ class Targets:
             call = self._serve_handle().locate.remote(self._route.instance)
             if address := await asyncio.wait_for(call, 5):
                 self._add(address)
+                self.by_name[address.replica].down_until = 0.0
                 self._order = list(self.by_name.values())
         await asyncio.sleep(0.2)
 
