@@ -95,13 +95,6 @@ def test_the_controller_and_then_the_watcher_die_mid_swap(cluster):
     assert len(cluster.processes("tenserve-t-v")) == 2
 
 
-def test_a_gateway_comes_back(cluster):
-    (before,) = pids(gateways(cluster))
-    os.kill(before, signal.SIGKILL)
-    until(lambda: before not in pids(gateways(cluster)) and cluster.predict("t", [1]).status == 200)
-    assert cluster.predict("t", [1]).version == 2
-
-
 def test_autoscaling_from_zero_and_back(cluster):
     faulty(cluster.home / "s", 1, "wait")
     limits = {"min": 0, "max": 2, "target_calls": 2, "scale_down_seconds": 3}
@@ -122,6 +115,14 @@ def test_autoscaling_from_zero_and_back(cluster):
         until(lambda: len(cluster.processes("tenserve-s-v")) == 1)
     cluster.wait_for_replicas("s", 1, 0)
     until(lambda: len(cluster.admin()["gateways"]) == 1)
+
+
+def test_a_gateway_comes_back(cluster):
+    """It is the only one now. On one machine, another node's would take over its ports."""
+    (before,) = pids(cluster.admin()["gateways"])
+    os.kill(before, signal.SIGKILL)
+    until(lambda: pids(gateways(cluster)) - {before})
+    assert cluster.predict("s", [1]).version == 1
 
 
 def test_a_swap_on_full_gpus(cluster):
