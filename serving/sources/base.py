@@ -77,14 +77,17 @@ class FsspecSource:
 
     def files(self, child: str) -> dict[str, File]:
         store, root = open_store(self._url)
-        prefix = f"{root}/{child}/"
+        prefix, found = f"{root}/{child}/", store.find(f"{root}/{child}", detail=True)
+        if not isinstance(found, dict):  # Azure's answer for a blob that is named like a version.
+            return {}
         return {
-            path.removeprefix(prefix): File(
-                info["size"], str(next((info[key] for key in self._STAMPS if info.get(key)), ""))
-            )
-            for path, info in store.find(prefix[:-1], detail=True).items()
+            path.removeprefix(prefix): File(info["size"], self._stamp(info))
+            for path, info in found.items()
             if path.startswith(prefix) and not path.endswith(("/", "_$folder$"))
         }
+
+    def _stamp(self, info: Mapping[str, object]) -> str:
+        return str(next((info[key] for key in self._STAMPS if info.get(key)), ""))
 
     def read(self, child: str, name: str) -> bytes:
         store, root = open_store(self._url)
@@ -92,7 +95,9 @@ class FsspecSource:
 
     def download(self, child: str, name: str, target: Path) -> None:
         store, root = open_store(self._url)
-        store.get_file(f"{root}/{child}/{name}", str(target))
+        # s3fs's parallel download does not resume a broken read, and holds up to 500 MiB.
+        options = {"max_concurrency": 1} if "s3" in store.protocol else {}
+        store.get_file(f"{root}/{child}/{name}", str(target), **options)
 
 
 def open_source(base_path: str) -> Source:

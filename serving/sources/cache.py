@@ -67,7 +67,10 @@ def _download(source: Source, folder: str, files: dict[str, File], entry: Path) 
             raise unusable(f"The name {name!r} points outside its version.")
         if name not in folders:  # Some stores list a folder as an empty file.
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
-            source.download(folder, name, partial / name)
+            if files[name].size:
+                source.download(folder, name, partial / name)
+            else:  # It may be the marker of an empty folder, which Azure lists but cannot give.
+                (partial / name).touch()
             if (partial / name).stat().st_size != files[name].size:
                 raise ServingError(Code.DATA_LOSS, f"The download of {name} was cut short.")
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from fsspec.callbacks import Callback
 
@@ -85,9 +86,8 @@ def _upload(
     """Object stores cannot rename. A marker that only one writer can create claims the number."""
     store, root = open_store(base_path)
     for number in numbers:
-        with suppress(FileExistsError):
-            marker = f"{root}/{number}/{UPLOADING}"
-            store.pipe_file(marker, b"uploading\n", mode="create")
+        marker = f"{root}/{number}/{UPLOADING}"
+        if _create(store, marker):
             # A quicker publisher may have come and gone since the listing.
             if open_source(base_path).files(str(number)).keys() <= {UPLOADING}:
                 break
@@ -103,6 +103,20 @@ def _upload(
         raise
     store.rm_file(marker)
     return number
+
+
+def _create(store: Any, path: str) -> bool:
+    """False if another writer has created it."""
+    try:
+        store.pipe_file(path, b"uploading\n", mode="create")
+    except OSError as error:
+        # S3 tells the loser of a close race with a 409, which s3fs does not translate.
+        reply = getattr(error.__cause__, "response", None)
+        status = isinstance(reply, dict) and reply["ResponseMetadata"]["HTTPStatusCode"]
+        if isinstance(error, FileExistsError) or status in (409, 412):
+            return False
+        raise
+    return True
 
 
 class _Bytes(Callback):  # type: ignore[misc]

@@ -10,6 +10,7 @@ from serving.lifecycle.state import Found, Listing
 from serving.loaders.base import LoadOptions, find_loader
 from serving.loaders.saved_model import KERAS_CURE, KERAS_SUFFIXES
 from serving.sources.base import fingerprint, open_source
+from serving.sources.storage import reconnect
 
 # `tenserve publish` keeps this in a version until its upload is whole.
 UPLOADING = ".tenserve-uploading"
@@ -64,6 +65,7 @@ class Scanner:
         except ServingError as error:
             self.last = replace(self.last, problem=error.message)
         except Exception as error:  # Each store has its own.
+            reconnect(self._base_path)
             self.last = replace(self.last, problem=f"Cannot list {self._shown}: {describe(error)}")
         return self.last
 

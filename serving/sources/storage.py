@@ -28,7 +28,8 @@ def local_path(url: str) -> Path | None:
 
 def _s3_options() -> dict[str, Any]:
     limits = {"connect_timeout": 5, "read_timeout": 20, "retries": {"max_attempts": 1}}
-    options: dict[str, Any] = {"config_kwargs": limits}
+    given = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})  # Ours would replace it.
+    options: dict[str, Any] = {"config_kwargs": limits | given}
     old = os.environ.get("S3_ENDPOINT")
     if old and not os.environ.get("AWS_ENDPOINT_URL"):
         secure = os.environ.get("S3_USE_HTTPS") != "0"
@@ -49,6 +50,12 @@ def open_store(url: str) -> tuple[Any, str]:
     store, path = fsspec.url_to_fs(url, use_listings_cache=False, **options)
     store.invalidate_cache()  # Not every back end obeys the setting.
     return store, path.rstrip("/")
+
+
+def reconnect(url: str) -> None:
+    """After a failure. gcsfs turns anonymous for good when one look-up of credentials fails."""
+    if scheme(url) in ("gs", "gcs") and find_spec("gcsfs"):
+        fsspec.get_filesystem_class("gcs").clear_instance_cache()
 
 
 def read_small_file(url: str) -> bytes:

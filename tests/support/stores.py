@@ -6,6 +6,8 @@ import sys
 import threading
 from contextlib import contextmanager, suppress
 
+from s3fs import S3FileSystem
+
 from tests.support.server import BIN, free_port, is_open, program, until
 
 # Azurite's documented development account.
@@ -27,6 +29,7 @@ def running(command, port, **options):
 
 @contextmanager
 def s3_server():
+    S3FileSystem.clear_instance_cache()  # One that is kept would call the last server.
     port = free_port()
     with running([BIN / "moto_server", "-H", "127.0.0.1", "-p", port], port):
         yield port
@@ -61,6 +64,12 @@ def azure_server():
         )
 
 
+def _refusal(status, code):
+    body = b"<Error><Code>%b</Code><Message>%b</Message></Error>" % (code, code)
+    head = b"HTTP/1.1 %d No\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
+    return head % (status, len(body)) + body
+
+
 class Relay:
     """Stands between a client and a store, and can fail as a network or a policy does."""
 
@@ -68,6 +77,7 @@ class Relay:
         self.port, self._target = free_port(), target
         self.down = self.forbidden = False
         self.cut_on = None  # Go down when a request holds these bytes.
+        self.conflict_on = None  # Answer such a request as S3 does the loser of a race.
         self.requests = []
         self._listener = socket.create_server(("127.0.0.1", self.port))
         threading.Thread(target=self._accept, daemon=True).start()
@@ -89,13 +99,10 @@ class Relay:
                 if self.down:
                     break
                 if is_request and self.forbidden:
-                    body = (
-                        b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
-                    )
-                    head = (
-                        b"HTTP/1.1 403 Forbidden\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
-                    )
-                    source.sendall(head % len(body) + body)
+                    source.sendall(_refusal(403, b"AccessDenied"))
+                    break
+                if is_request and self.conflict_on and self.conflict_on in self.requests[-1]:
+                    source.sendall(_refusal(409, b"ConditionalRequestConflict"))
                     break
                 target.sendall(data)
         with suppress(OSError):

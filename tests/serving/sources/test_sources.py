@@ -1,8 +1,10 @@
+import os
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import pytest
+from azure.storage.blob import BlobServiceClient
 
 from serving.errors import ServingError
 from serving.lifecycle.record import Record
@@ -249,3 +251,36 @@ def test_a_path_that_this_node_cannot_see(tmp_path):
 def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setattr(storage, "find_spec", lambda _: None)
     assert "pip install 'tenserve[gcs]'" in scanner("gs://b/m").scan(0, []).problem
+
+
+def test_azure_blobs_that_only_look_like_folders(azure, exports, tmp_path):
+    upload(exports.path("affine", 1), f"{azure}/odd")
+    container = BlobServiceClient.from_connection_string(
+        os.environ["AZURE_STORAGE_CONNECTION_STRING"]
+    ).get_container_client("models")
+    container.upload_blob("odd/2", b"notes"), container.upload_blob("odd/1/assets/", b"")
+    listing = scanner(f"{azure}/odd").scan(0, [1, 2])
+    assert (listing.problem, listing.found[2].problem) == ("", "saved_model.pb is missing.")
+    with stage(f"{azure}/odd", 1, tmp_path / "cache") as path:
+        assert check_export(path, "tensorflow", LoadOptions())
+
+
+def test_a_users_own_s3_settings_are_kept(s3, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"config_kwargs": {"read_timeout": 99}})
+    given = open_store(s3)[0].config_kwargs
+    assert (given["read_timeout"], given["connect_timeout"]) == (99, 5)
+
+
+def test_a_failed_listing_gets_fresh_gcs_credentials(gcs, monkeypatch):
+    def refused(*_, **__):
+        raise OSError("Anonymous caller does not have storage.objects.list access")
+
+    before = open_store(gcs)[0]
+    monkeypatch.setattr(before, "ls", refused)
+    assert "Anonymous" in scanner(gcs).scan(0, []).problem
+    assert open_store(gcs)[0] is not before
+
+
+def test_a_publisher_that_loses_a_close_race_takes_the_next_number(s3, relay, exports):
+    relay.conflict_on = b"PUT /models/close/1/"
+    assert upload(exports.path("affine", 1), f"{s3}/close") == 2
