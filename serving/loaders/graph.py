@@ -73,7 +73,8 @@ class Graph:
         return cls(saved_model, tags)
 
     def needs_checkpoint(self) -> bool:
-        return any(n.op in _VARIABLES or n.op.startswith("Mutable") for n in self.nodes.values())
+        held = (n.op in _VARIABLES or n.op.startswith("Mutable") for n in self.nodes.values())
+        return self.meta.HasField("saver_def") and any(held)
 
     def assets(self) -> dict[str, str]:
         """The file under assets/ that each tensor must be told about."""

@@ -75,7 +75,3 @@ def inline_functions(graph_def: bytes, keep: Iterable[str]) -> bytes:
     config.graph_options.rewrite_options.min_graph_nodes = -1
     config.graph_options.rewrite_options.optimizers.append("function")
     return bytes(tf_optimizer.OptimizeGraph(config, meta).SerializeToString())
-
-
-def tflite_ops(interpreter: Any) -> set[str]:
-    return {op["op_name"] for op in interpreter._get_ops_details()}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import flatbuffers
 import numpy as np
 
 from serving.errors import invalid, unusable
@@ -12,7 +13,21 @@ from serving.loaders.base import Inspection, LoadOptions, Servable
 from serving.protocol.signature import DEFAULT_SIGNATURE, STRING, Signature, Tensors, TensorSpec
 
 TFLITE_FILE = "model.tflite"
-_WRITING_OPS = {"ASSIGN_VARIABLE", "UNIDIRECTIONAL_SEQUENCE_LSTM", "UNIDIRECTIONAL_SEQUENCE_RNN"}
+# Op codes, from TFLite's schema.
+_ASSIGN_VARIABLE, _RECURRENT = 144, {16, 24, 27, 35, 44, 46, 52}
+
+
+def _op_codes(content: bytes) -> set[int]:
+    """Read without TensorFlow. An op's code is in its field 3, or in field 0 in older files."""
+    if content[4:8] != b"TFL3":
+        raise unusable(f"{TFLITE_FILE} is not a TFLite model.")
+    kinds, codes = flatbuffers.number_types, set()
+    model = flatbuffers.Table(content, int.from_bytes(content[:4], "little"))
+    listed = model.Offset(6)
+    for index in range(model.VectorLen(listed) if listed else 0):
+        op = flatbuffers.Table(content, model.Indirect(model.Vector(listed) + 4 * index))
+        codes.add(max(op.GetSlot(4, 0, kinds.Int8Flags), op.GetSlot(10, 0, kinds.Int32Flags)))
+    return codes
 
 
 class TFLiteLoader:
@@ -21,14 +36,14 @@ class TFLiteLoader:
     ) -> Inspection:
         if not files.get(TFLITE_FILE):
             raise unusable(f"{TFLITE_FILE} is missing.")
-        return Inspection()
+        return Inspection(stateful=_ASSIGN_VARIABLE in _op_codes(read(TFLITE_FILE)))
 
     def load(self, path: Path, options: LoadOptions) -> Servable:
         from serving.loaders.runtime import tf
 
         # From memory: a mapped file that is overwritten in place would crash the process.
         content = (path / TFLITE_FILE).read_bytes()
-        return TFLiteServable(tf.lite.Interpreter(model_content=content))
+        return TFLiteServable(tf.lite.Interpreter(model_content=content), _op_codes(content))
 
 
 def _specs(details: Mapping[str, Any]) -> dict[str, TensorSpec]:
@@ -42,12 +57,10 @@ def _specs(details: Mapping[str, Any]) -> dict[str, TensorSpec]:
 
 
 class TFLiteServable(Servable):
-    def __init__(self, interpreter: Any) -> None:
-        from serving.loaders.runtime import tflite_ops
-
+    def __init__(self, interpreter: Any, ops: set[int]) -> None:
         self._lock = threading.Lock()  # An interpreter runs one call at a time.
         self._interpreter = interpreter
-        writes = bool(tflite_ops(interpreter) & _WRITING_OPS)
+        writes, self._recurrent = _ASSIGN_VARIABLE in ops, bool(ops & _RECURRENT)
         self._runners = {
             name: interpreter.get_signature_runner(name)
             for name in interpreter.get_signature_list()
@@ -78,6 +91,8 @@ class TFLiteServable(Servable):
         try:
             with self._lock:
                 results = self._runners[signature](**inputs)
+                if self._recurrent:  # Or the next caller would go on from this one's sequence.
+                    self._interpreter.reset_all_variables()
         except (RuntimeError, ValueError) as error:
             raise invalid(str(error)) from error
         return {name: np.asarray(results[name]) for name in outputs}

@@ -231,3 +231,45 @@ def test_only_the_loading_thread_has_low_priority():
 def test_loading_does_not_import_keras():
     code = "import sys, serving.loaders.runtime; sys.exit('keras' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+def test_a_tflite_model_that_writes_a_variable_is_stateful(exports):
+    for kind, stateful in (("counter", True), ("network", False)):
+        content = tf.lite.TFLiteConverter.from_saved_model(str(exports.path(kind))).convert()
+        found = find_loader("tflite").inspect({"model.tflite": 1}, lambda _: content, LoadOptions())
+        assert found.stateful == stateful
+
+
+def test_a_fused_lstm_starts_each_call_afresh(tmp_path):
+    # The converter fuses any function with these marks, whatever its body.
+    marks = {"api_implements": "lstm_1", "time_major": False, "go_backwards": False}
+
+    @tf.function(experimental_attributes=marks)
+    def lstm(x, h, c, kernel, recurrent, bias):
+        return h, x, h, c, tf.constant(0.0)
+
+    def body(x):
+        weights = tf.ones([2, 8]), tf.ones([2, 8]), tf.ones([8])
+        return {"y": lstm(x, tf.zeros([1, 2]), tf.zeros([1, 2]), *weights)[1]}
+
+    save(tmp_path, {"serving_default": signature(body, x=spec("float32", 1, 3, 2))})
+    content = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path)).convert()
+    (tmp_path / "model.tflite").write_bytes(content)
+    servable, x = load(tmp_path, "tflite")[0], np.ones((1, 3, 2), "f")
+    first = run(servable, x=x)["y"]
+    assert first[0, 0, 0] < first[0, 2, 0]
+    assert (run(servable, x=x)["y"] == first).all()
+
+
+def test_a_tf1_export_with_only_local_variables(tmp_path):
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        x = v1.placeholder(tf.float32, [None])
+        y = x + v1.Variable(2.0, collections=[v1.GraphKeys.LOCAL_VARIABLES])
+        builder = v1.saved_model.Builder(str(tmp_path / "1"))
+        signatures = {"serving_default": v1.saved_model.predict_signature_def({"x": x}, {"y": y})}
+        builder.add_meta_graph_and_variables(
+            session, ["serve"], signatures, main_op=v1.local_variables_initializer()
+        )
+        builder.save()
+    assert run(load(tmp_path / "1")[0], x=np.float32([1]))["y"] == 3
