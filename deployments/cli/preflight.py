@@ -36,7 +36,6 @@ def check_tls(listener: Listener) -> None:
         ("rest_ssl_config_file", listener.rest_tls),
     ):
         try:
-            if tls:
-                server_context(tls)
+            server_context(tls, "h2")
         except ssl.SSLError as error:
             raise invalid(f"--{flag}: its key or certificates are not valid ({error}).") from error

@@ -13,6 +13,7 @@ from deployments import ports, worker
 from deployments.gateway import http1, http2, request_log
 from deployments.gateway.context import Context
 from deployments.gateway.grpc import Grpc
+from deployments.gateway.port import Port
 from deployments.gateway.rest import Rest
 from deployments.gateway.router import Router
 from deployments.gateway.targets import Reach
@@ -35,7 +36,7 @@ class Gateway:
         node = ray.get_runtime_context().get_node_id() if listener.config.local_lane else None
         self._router = Router(Reach(node, partial(worker.connect, worker.REPLICA)), listener.config)
         self._context = Context(listener, self._router, self._ask_watcher, on_head)
-        self._ports: list[http1.Port | http2.Port] = []
+        self._ports: list[Port] = []
         self._problem = ""
         self._stop = asyncio.Event()
         self._serving = asyncio.create_task(self._serve())
@@ -91,25 +92,24 @@ class Gateway:
         self._ports = []
 
     async def _open(self) -> None:
-        listener = self._listener
-        opened: list[http1.Port | http2.Port] = []
+        listener, rest, grpc = self._listener, Rest(self._context), Grpc(self._context)
+        config, opened = listener.config, {}
         try:
-            for flag, listening in ports.bind_all(listener.config).items():
+            for flag, listening in ports.bind_all(config).items():
+                limit = config.max_request_bytes if flag == "rest_api_port" else grpc.limit
+                opened[flag] = Port(listening, config, limit)
+            for flag, port in opened.items():
                 if flag == "rest_api_port":
-                    context = server_context(listener.rest_tls) if listener.rest_tls else None
-                    opened.append(
-                        http1.Port(Rest(self._context), listening, listener.config, context)
-                    )
+                    tls = server_context(listener.rest_tls, "http/1.1")
+                    await port.open(partial(http1.Connection, port, rest), tls)
                 else:
-                    tls = listener.grpc_tls if flag == "port" else None
-                    opened.append(http2.Port(Grpc(self._context), listening, listener, tls))
-            for port in opened:
-                await port.open()
+                    tls = server_context(listener.grpc_tls if flag == "port" else None, "h2")
+                    await port.open(partial(http2.Connection, port, grpc, listener.channel), tls)
         except Exception as error:
             self._problem = describe(error)
-            await asyncio.gather(*(port.close() for port in opened))
+            await asyncio.gather(*(port.close() for port in opened.values()))
         else:
-            self._ports, self._problem = opened, ""
+            self._ports, self._problem = list(opened.values()), ""
 
     async def _flush_forever(self) -> None:
         while True:

@@ -1,209 +1,168 @@
-"""TensorFlow Serving's gRPC services, as an ASGI app."""
+"""The gRPC port's calls: inference takes the short way, and each other service a task."""
 
 import asyncio
-from functools import lru_cache
+from collections.abc import AsyncIterator, Awaitable
+from functools import lru_cache, partial
 from time import monotonic
-from typing import Any
 
-from deployments.gateway import grpc_extras
-from deployments.gateway.context import Context, Headers, has_key
-from deployments.gateway.http2 import Receive, Scope, Send
-from serving.config import model_file
-from serving.errors import Code, ServingError, invalid
-from serving.protocol import addressing, framing, protos, status
+from deployments.gateway import grpc_extras, grpc_models
+from deployments.gateway.context import Context
+from deployments.gateway.http2 import Fields, Stream
+from serving.errors import Code, ServingError
+from serving.protocol import addressing, framing
 from serving.protocol.addressing import ModelSpec
 from serving.protocol.messages import Call, Method, Reply
 
-_PREDICTION, _MODELS = "/tensorflow.serving.PredictionService/", "/tensorflow.serving.ModelService/"
 _METHODS = {
-    f"{_PREDICTION}Predict": Method.PREDICT,
-    f"{_PREDICTION}Classify": Method.CLASSIFY,
-    f"{_PREDICTION}Regress": Method.REGRESS,
-    f"{_PREDICTION}MultiInference": Method.MULTI_INFERENCE,
+    grpc_models.PREDICTION + b"Predict": Method.PREDICT,
+    grpc_models.PREDICTION + b"Classify": Method.CLASSIFY,
+    grpc_models.PREDICTION + b"Regress": Method.REGRESS,
+    grpc_models.PREDICTION + b"MultiInference": Method.MULTI_INFERENCE,
 }
-_HEADERS = [(b"content-type", b"application/grpc")]
-_headers_for = lru_cache(1024)(lambda version: [*_HEADERS, (b"x-model-version", b"%d" % version)])
-# In place of a first event: no body is read before its sender's key has been checked.
-_UNREAD: dict[str, Any] = {"type": "http.request", "more_body": True}
+_HEADERS = (b":status", b"200"), (b"content-type", b"application/grpc")
+_headers_for = lru_cache(1024)(lambda version: (*_HEADERS, (b"x-model-version", b"%d" % version)))
 _ENCODINGS = (b"grpc-accept-encoding", b"identity,gzip,deflate")
-_OK = {"type": "http.response.trailers", "headers": [(b"grpc-status", b"0")]}
-_LOOPBACK = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
-_PROXY_HEADERS = (b"forwarded", b"via", b"x-forwarded-", b"x-real-ip", b"x-envoy-", b"l5d-")
+_OK = ((b"grpc-status", b"0"),)
+_MAX_STREAMED_MESSAGE = 64 << 10
 
 
 class Grpc:
     def __init__(self, context: Context) -> None:
         self._context, self._router, listener = context, context.router, context.listener
         largest = listener.config.max_request_bytes
-        self._limit = listener.channel.get("max_receive_message_length", largest)
+        self.limit = listener.channel.get("max_receive_message_length", largest)
         self._send_limit = listener.channel.get("max_send_message_length", 2**31 - 1)
         self._keyed, self._logged = bool(listener.api_keys), listener.config.access_log
-        self._reading, self._max_reading = 0, max(listener.config.max_queued_bytes, 2 * self._limit)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """One flat function, because each further coroutine would cost every call."""
-        started, headers, router = monotonic(), dict(scope["headers"]), self._router
-        method, code = _METHODS.get(scope["path"]), 0
-        if scope["http_version"] != "2" or not headers.get(b"content-type", b"").startswith(
-            b"application/grpc"
-        ):
-            return await _refuse_http(send)
-        try:
-            if method is None:
-                if scope["path"] in grpc_extras.STREAMS:
-                    return await grpc_extras.stream(
-                        self._context, scope["path"], headers, receive, send
-                    )
-                extra, body = _HEADERS, await self._other(scope, headers, receive)
-            else:
-                try:
-                    event = _UNREAD if self._keyed else await receive()
-                    body = event.get("body", b"")
-                    # With the flag for compression, the first five bytes never equal the size.
-                    if len(body) - 5 == int.from_bytes(body[:5]) <= self._limit:
-                        message = memoryview(body)[5:]
-                    else:
-                        self._context.check_key(headers)
-                        message = await self._read(headers, event, receive)
-                    timeout = headers.get(b"grpc-timeout")
-                    deadline = started + (framing.grpc_timeout(timeout) if timeout else 1e9)
-                    spec = addressing.of_request(method, message)
-                except ServingError as error:
-                    router.metrics.failed("", None, method, error.code)
-                    raise
-                call, key = Call(0, method, 0, 0.0, message), headers.get(b"x-routing-key", b"")
-                try:
-                    reply = await router.submit(spec, call, key, started, deadline)
-                except asyncio.CancelledError:
-                    # At its deadline a client resets the stream, often just before we would.
-                    why = (
-                        Code.DEADLINE_EXCEEDED if deadline - monotonic() < 0.05 else Code.CANCELLED
-                    )
-                    router.metrics.failed(router.label(spec), None, method, why)
-                    raise
-                if len(reply.body) > self._send_limit:
-                    reply = Reply(
-                        0, Code.RESOURCE_EXHAUSTED, b"The reply exceeds max_send_message_length."
-                    )
-                if reply.code:
-                    reply = await router.recover(spec, call, key, deadline, reply)
-                router.metrics.succeeded(spec.name, method, reply, monotonic() - started)
-                extra, body = _headers_for(reply.version), reply.body
-        except ServingError as error:
-            extra, code = [*_HEADERS, _ENCODINGS, *framing.to_grpc(error)], error.code
-        if self._logged or b"x-request-id" in headers:
-            what = b"POST", scope["raw_path"], Code(code).name
-            request_id = self._context.finish(*what, headers, scope.get("client"), started)
-            extra = [*extra, (b"x-request-id", request_id)]
-        try:
-            await send(
-                {
-                    "type": "http.response.start",
-                    "status": 200,
-                    "headers": extra,
-                    "trailers": not code,
-                }
+    def admit(self, stream: Stream) -> None:
+        headers = stream.headers
+        if not headers.get(b"content-type", b"").startswith(b"application/grpc"):
+            stream.connection.send(
+                stream, [(b":status", b"415")], b"", [(b"accept", b"application/grpc")]
             )
-            await send(
-                {"type": "http.response.body", "body": b"" if code else framing.grpc_frame(body)}
-            )
-            if not code:
-                await send(_OK)
-        except OSError:
-            return  # The client left.
-
-    async def _read(self, headers: Headers, first: dict[str, Any], receive: Receive) -> memoryview:
-        body = await self._read_body(first, receive)
-        message, encoding = framing.grpc_message(body), headers.get(b"grpc-encoding", b"")
-        if not body[0]:
-            return message
-        return memoryview(
-            await asyncio.to_thread(framing.decompress, message, encoding, self._limit)
-        )
-
-    async def _read_body(self, event: dict[str, Any], receive: Receive) -> bytes:
-        parts, size = [], 0
-        try:
-            while event["type"] == "http.request":
-                parts.append(event.get("body", b""))
-                size, self._reading = size + len(parts[-1]), self._reading + len(parts[-1])
-                if size > self._limit + 5:
-                    raise framing.too_large(self._limit)
-                if self._reading > self._max_reading:
-                    raise framing.too_many_uploads()
-                if not event.get("more_body"):
-                    return b"".join(parts)
-                event = await receive()
-            raise ServingError(Code.CANCELLED, "The client left.")
-        finally:
-            self._reading -= size
-
-    async def _other(self, scope: Scope, headers: Headers, receive: Receive) -> bytes:
-        path, table = scope["path"], self._router.table
-        if path != grpc_extras.HEALTH_CHECK:
+            return
+        if self._keyed and not headers[b":path"].startswith(grpc_extras.HEALTH):
             self._context.check_key(headers)
-        message = await self._read(headers, _UNREAD, receive)
-        if path == grpc_extras.HEALTH_CHECK:
-            return grpc_extras.check_health(self._context, message)
-        if path == f"{_MODELS}GetModelStatus":
-            request = protos.parse(protos.GetModelStatusRequest, message)
-            reply = status.status_reply(table.statuses(_spec(request)))
-        elif path == f"{_PREDICTION}GetModelMetadata":
-            request = protos.parse(protos.GetModelMetadataRequest, message)
-            if set(request.metadata_field) != {"signature_def"}:
-                raise invalid('metadata_field must be ["signature_def"].')
-            if not (spec := _spec(request)).name:
-                raise invalid("Missing ModelSpec: model_spec.name is empty.")
-            route = table.resolve_steadily(spec)
-            reply = status.metadata_reply(spec.name, route.version, route.signature_defs)
-        elif path == f"{_MODELS}HandleReloadConfigRequest":
-            reply = await self._reload(
-                scope, headers, protos.parse(protos.ReloadConfigRequest, message)
-            )
+        if headers[b":path"] in grpc_extras.STREAMS:
+            stream.arrived = asyncio.Event()
+            self._in_a_task(stream, self._stream(stream))
+
+    def handle(self, stream: Stream, body: bytes) -> None:
+        method = _METHODS.get(stream.headers[b":path"])
+        # With the flag for compression, the first five bytes never equal the size.
+        if method and len(body) - 5 == int.from_bytes(body[:5]) <= self.limit:
+            self._submit(stream, method, memoryview(body)[5:])
         else:
-            raise ServingError(Code.UNIMPLEMENTED, f"There is no method {path[:200]}.")
-        return bytes(reply.SerializeToString())
+            self._in_a_task(stream, self._other(stream, method, body))
 
-    async def _reload(self, scope: Scope, headers: Headers, request: Any) -> Any:
-        models, listener = model_file.from_proto(request.config), self._context.listener
-        trusted = has_key(headers, [listener.admin_token])
-        if not trusted and (listener.config.admin_token_file or not _is_local(scope, headers)):
-            raise ServingError(
-                Code.PERMISSION_DENIED,
-                "A reload can load code. Start the server with --admin_token_file, and send that "
-                "token as `authorization: Bearer TOKEN`.",
-            )
-        increases = await self._context.ask_watcher("reload", models, trusted, seconds=3600)
-        reply = protos.ReloadConfigResponse(status={})
-        for name in request.metric_names:
-            if name in increases:
-                reply.metric.add(name=name, int64_value_increase=increases[name])
-        return reply
+    def _submit(self, stream: Stream, method: Method, message: memoryview) -> None:
+        headers, spec = stream.headers, addressing.of_request(method, message)
+        timeout, key = headers.get(b"grpc-timeout"), headers.get(b"x-routing-key", b"")
+        deadline = stream.started + (framing.grpc_timeout(timeout) if timeout else 1e9)
+        call = Call(0, method, 0, 0.0, message)
+        stream.work = self._router.submit(spec, call, key, stream.started, deadline)
+        stream.work.add_done_callback(partial(self._replied, stream, spec, call, deadline))
+
+    def _replied(
+        self,
+        stream: Stream,
+        spec: ModelSpec,
+        call: Call,
+        deadline: float,
+        future: asyncio.Future[Reply],
+    ) -> None:
+        if future.cancelled():
+            # At its deadline a client resets the stream, often just before we would.
+            why = Code.DEADLINE_EXCEEDED if deadline - monotonic() < 0.05 else Code.CANCELLED
+            self._router.metrics.failed(self._router.label(spec), None, call.method, why)
+        elif (reply := future.result()).code or len(reply.body) > self._send_limit:
+            self._in_a_task(stream, self._recover(stream, spec, call, deadline, reply))
+        else:
+            self._succeed(stream, spec, call, reply)
+
+    def _succeed(self, stream: Stream, spec: ModelSpec, call: Call, reply: Reply) -> None:
+        self._respond(stream, _headers_for(reply.version), framing.grpc_frame(reply.body), _OK)
+        self._router.metrics.succeeded(spec.name, call.method, reply, monotonic() - stream.started)
+
+    async def _recover(
+        self, stream: Stream, spec: ModelSpec, call: Call, deadline: float, reply: Reply
+    ) -> None:
+        router, key = self._router, stream.headers.get(b"x-routing-key", b"")
+        try:
+            reply = await router.recover(spec, call, key, deadline, reply)
+            if len(reply.body) > self._send_limit:
+                text = b"The reply exceeds max_send_message_length."
+                await router.recover(spec, call, key, 0, Reply(0, Code.RESOURCE_EXHAUSTED, text))
+        except ServingError as error:
+            return self._refuse(stream, error)
+        self._succeed(stream, spec, call, reply)
+
+    def fail(self, stream: Stream, error: Exception) -> None:
+        """For a call that did not reach the router, which counts its own."""
+        error = self._context.as_serving_error(error)
+        if method := _METHODS.get(stream.headers.get(b":path", b"")):
+            self._router.metrics.failed("", None, method, error.code)
+        self._refuse(stream, error)
+
+    def _refuse(self, stream: Stream, error: ServingError) -> None:
+        self._respond(stream, (*_HEADERS, _ENCODINGS), b"", framing.to_grpc(error))
+
+    def _respond(self, stream: Stream, headers: Fields, frame: bytes, trailers: Fields) -> None:
+        if self._logged or b"x-request-id" in stream.headers:
+            what = b"POST", stream.headers.get(b":path", b""), Code(int(trailers[0][1])).name
+            client = stream.connection.transport.get_extra_info("peername")
+            request_id = self._context.finish(*what, stream.headers, client, stream.started)
+            headers = (*headers, (b"x-request-id", request_id))
+        stream.connection.send(stream, headers, frame, trailers)
+
+    def _in_a_task(self, stream: Stream, work: Awaitable[None]) -> None:
+        def ended(task: asyncio.Future[None]) -> None:
+            if not task.cancelled() and isinstance(error := task.exception(), Exception):
+                self.fail(stream, error)
+
+        stream.work = asyncio.ensure_future(work)
+        stream.work.add_done_callback(ended)
+
+    async def _other(self, stream: Stream, method: Method | None, body: bytes) -> None:
+        message = await _unframe(stream, body, self.limit)
+        if method:
+            return self._submit(stream, method, message)
+        if stream.headers[b":path"] == grpc_extras.HEALTH_CHECK:
+            reply = grpc_extras.check_health(self._context, message)
+        else:
+            reply = await grpc_models.answer(self._context, stream, message)
+        self._respond(stream, _HEADERS, framing.grpc_frame(reply.SerializeToString()), _OK)
+
+    async def _stream(self, stream: Stream) -> None:
+        answer, connection = grpc_extras.STREAMS[stream.headers[b":path"]], stream.connection
+        async for message in _messages(stream):
+            async for reply in answer(self._context, message):
+                connection.send(stream, _HEADERS, framing.grpc_frame(reply.SerializeToString()))
+                while connection.is_behind(stream):
+                    await asyncio.sleep(0.005)
+        self._respond(stream, _HEADERS, b"", _OK)
 
 
-def _spec(request: Any) -> ModelSpec:
-    if not request.HasField("model_spec"):
-        raise invalid("Missing ModelSpec")
-    return addressing.from_proto(request.model_spec)
+async def _unframe(stream: Stream, frame: bytes, limit: int) -> memoryview:
+    message = framing.grpc_message(frame)
+    if len(message) > limit:
+        raise framing.too_large(limit)
+    if not frame[0]:
+        return message
+    encoding = stream.headers.get(b"grpc-encoding", b"")
+    return memoryview(await asyncio.to_thread(framing.decompress, message, encoding, limit))
 
 
-def _is_local(scope: Scope, headers: Headers) -> bool:
-    client = scope.get("client")  # None on the Unix socket.
-    forwarded = any(name.startswith(_PROXY_HEADERS) for name in headers)
-    return not forwarded and (not client or client[0] in _LOOPBACK)
-
-
-async def _refuse_http(send: Send) -> None:
-    await send(
-        {
-            "type": "http.response.start",
-            "status": 415,
-            "headers": [(b"content-type", b"text/plain")],
-        }
-    )
-    await send(
-        {
-            "type": "http.response.body",
-            "body": b"This is the gRPC port. REST is on --rest_api_port.\n",
-        }
-    )
+async def _messages(stream: Stream) -> AsyncIterator[memoryview]:
+    assert stream.arrived
+    held = bytearray()
+    while stream.parts or not stream.ended:
+        await stream.arrived.wait()
+        stream.arrived.clear()
+        held += b"".join(stream.parts)
+        stream.parts.clear()
+        while len(held) >= (end := 5 + int.from_bytes(held[1:5])):
+            yield await _unframe(stream, bytes(held[:end]), _MAX_STREAMED_MESSAGE)
+            del held[:end]
+        if len(held) > _MAX_STREAMED_MESSAGE:
+            raise framing.too_large(_MAX_STREAMED_MESSAGE)

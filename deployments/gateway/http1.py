@@ -1,10 +1,7 @@
-"""The REST port's connections, on llhttp. h2corn refuses HTTP/1.0, which is nginx's default."""
+"""The REST port's connections, on llhttp."""
 
 import asyncio
-import socket
-import ssl
 from collections import deque
-from collections.abc import Callable
 from http.client import responses
 from time import monotonic
 from typing import Any, Protocol
@@ -12,9 +9,8 @@ from typing import Any, Protocol
 import httptools
 import msgspec
 
-from serving.config.server import ServerConfig
+from deployments.gateway import port
 from serving.errors import ServingError, invalid
-from serving.protocol import framing
 
 _MAX_HEAD_BYTES = 64 << 10
 _STATUS_LINES = {
@@ -43,25 +39,21 @@ class App(Protocol):
         """Leads to one `respond`. Returns what to cancel if the client leaves first."""
 
 
-class Connection(asyncio.Protocol):
-    def __init__(self, port: "Port") -> None:
-        self._port, self._app = port, port.app
+class Connection(port.Connection):
+    def __init__(self, owner: port.Port, app: App) -> None:
+        super().__init__(owner)
+        self._app = app
         self._parser = httptools.HttpRequestParser(self)
         self._target, self._headers = b"", dict[bytes, bytes]()
         self._request: Request | None = None  # Whose body is arriving.
         self._parts: list[bytes] = []
-        self._head_bytes = self._body_bytes = self._unsent = 0
+        self._head_bytes = self._body_bytes = 0
         self._waiting: deque[Request] = deque()  # The first is being answered.
         self.work: asyncio.Future[Any] | None = None
         self._refused = self._blocked = False
-        self._active_at = monotonic()
-
-    def connection_made(self, transport: Any) -> None:
-        self.transport = transport
-        self._port.connections.add(self)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._port.connections.discard(self)
+        super().connection_lost(error)
         self._take_body()
         self._waiting.clear()
         self._parser = None  # type: ignore[assignment]
@@ -72,9 +64,8 @@ class Connection(asyncio.Protocol):
         if self._refused:
             return
         if self._request or not self._head_bytes:  # A head gets no more time by trickling.
-            self._active_at = monotonic()
-        if not self._request:
-            self._head_bytes += len(data)
+            self.active_at = monotonic()
+        self._head_bytes += len(data)  # Until it proves to be body. Trailers count too.
         try:
             self._parser.feed_data(data)
             if self._head_bytes > _MAX_HEAD_BYTES:
@@ -116,7 +107,7 @@ class Connection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         headers = self._headers
         self._request = Request(
-            self, self._parser.get_method(), self._target, headers, self._active_at
+            self, self._parser.get_method(), self._target, headers, self.active_at
         )
         self._target, self._headers, self._head_bytes = b"", {}, 0
         self._app.admit(self._request)
@@ -124,25 +115,21 @@ class Connection(asyncio.Protocol):
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, part: bytes) -> None:
-        port = self._port
         self._parts.append(part)
-        self._body_bytes += len(part)
-        port.reading += len(part)
-        if self._body_bytes > port.max_body:
-            raise framing.too_large(port.max_body)
-        if port.reading > port.max_reading:
-            raise framing.too_many_uploads()
+        self._head_bytes, self._body_bytes = 0, self._body_bytes + len(part)
+        self.port.reading += len(part)
+        self.port.check_upload(self._body_bytes)
 
     def _take_body(self) -> bytes:
-        self._port.reading -= self._body_bytes
+        self.port.reading -= self._body_bytes
         parts, self._parts, self._body_bytes = self._parts, [], 0
         return b"".join(parts)
 
     def on_message_complete(self) -> None:
         request = self._request
         if request and not self._parser.should_upgrade():
-            self._request, self._headers = None, {}  # Trailers are dropped.
-            request.body, request.started = self._take_body(), self._active_at
+            self._request, self._headers, self._head_bytes = None, {}, 0  # Trailers are dropped.
+            request.body, request.started = self._take_body(), self.active_at
             request.keep_alive = self._parser.should_keep_alive()
             self._enqueue(request)
 
@@ -157,8 +144,8 @@ class Connection(asyncio.Protocol):
         """`headers` are whole lines."""
         if not self._waiting:
             return  # The client left.
-        self.work, self._active_at, transport = None, monotonic(), self.transport
-        stays = request.keep_alive and not self._port.closing
+        self.work, self.active_at, transport = None, monotonic(), self.transport
+        stays = request.keep_alive and not self.port.closing
         # An HTTP/1.0 client needs to be told either way.
         head = b"%b%bconnection: %b\r\ncontent-length: %d\r\n\r\n" % (
             _STATUS_LINES[status],
@@ -189,54 +176,14 @@ class Connection(asyncio.Protocol):
         if len(self._waiting) <= 1 and not self.transport.is_closing():
             self.transport.resume_reading()
 
-    def expire(self, now: float, config: ServerConfig) -> None:
-        """Close the connection if it is the client that keeps it waiting."""
-        unsent, quiet = self.transport.get_write_buffer_size(), now - self._active_at
-        if unsent != self._unsent:
-            self._unsent, self._active_at = unsent, now
-        elif self.work and not unsent:
+    def expire(self, now: float) -> None:
+        config, unsent = self.port.config, self.transport.get_write_buffer_size()
+        quiet = self.quiet_seconds(now, unsent)
+        most_idle = _LINGER_SECONDS if self._refused else config.idle_timeout_seconds
+        if self.work and not unsent:
             return
-        elif unsent or self._request or self._head_bytes:
+        if unsent or self._request or self._head_bytes:
             if quiet > config.read_timeout_seconds:
                 self.transport.abort()
-        elif self._port.closing or quiet > (
-            _LINGER_SECONDS if self._refused else config.idle_timeout_seconds
-        ):
+        elif self.port.closing or quiet > most_idle:
             self.transport.close()
-
-
-class Port:
-    def __init__(
-        self, app: App, listening: socket.socket, config: ServerConfig, tls: ssl.SSLContext | None
-    ) -> None:
-        self.app, self._socket, self._config, self._tls = app, listening, config, tls
-        self.connections: set[Connection] = set()
-        self.max_body, self.reading, self.closing = config.max_request_bytes, 0, False
-        self.max_reading = max(config.max_queued_bytes, 2 * self.max_body)
-        self._stop: list[Callable[[], object]] = [listening.close]
-
-    async def open(self) -> None:
-        loop = asyncio.get_running_loop()
-        server = await loop.create_server(
-            lambda: Connection(self), sock=self._socket, ssl=self._tls, backlog=4096
-        )
-        self._stop = [server.close, asyncio.create_task(self._expire_forever()).cancel]
-
-    async def _expire_forever(self) -> None:
-        while True:
-            await asyncio.sleep(0.5)
-            self._expire()
-
-    def _expire(self) -> None:
-        now = monotonic()
-        for connection in list(self.connections):
-            connection.expire(now, self._config)
-
-    async def close(self) -> None:
-        """Stop accepting, and let accepted calls finish."""
-        self.closing, deadline = True, monotonic() + self._config.shutdown_timeout_seconds
-        for stop in self._stop:
-            stop()
-        while self.connections and monotonic() < deadline:
-            await asyncio.sleep(0.05)
-            self._expire()

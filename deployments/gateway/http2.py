@@ -1,107 +1,239 @@
-"""The gRPC port's connections, on h2corn."""
+"""The gRPC port's connections, on nghttp2."""
 
 import asyncio
-import socket
-from collections.abc import Awaitable, Callable, MutableMapping
-from contextlib import ExitStack
-from typing import Any
+import math
+import random
+from collections.abc import Mapping, Sequence
+from time import monotonic
+from typing import Any, Protocol
 
-import h2corn
+import msgspec
+import ngh2
 
-from deployments.tls import pem_file
-from serving.config.settings import Listener, Tls
+from deployments.gateway import port
+from serving.errors import Code, ServingError
 
-Scope = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Any]]
-Send = Callable[[Any], Awaitable[None]]
+Fields = Sequence[tuple[bytes, bytes]]
+_WINDOW_BYTES = 8 << 20
+# How long a client gets to confirm a GOAWAY, and then to close its end.
+_LINGER_SECONDS = 1.0
+# A client resets a stream at each missed deadline. By default nghttp2 would take a thousand of
+# those for an attack, and end the other calls on the connection.
+_LIMITS = ngh2.Configuration(
+    stream_reset_rate_limit=(100_000, 100_000), glitch_rate_limit=(100_000, 100_000)
+)
+_NOT_HTTP2 = (
+    b"HTTP/1.1 415 Unsupported Media Type\r\ncontent-type: text/plain\r\nconnection: close\r\n\r\n"
+    b"This is the gRPC port. REST is on --rest_api_port.\n"
+)
 
 
-class Port:
-    """Serves one ASGI app on one listening socket."""
+class Stream(msgspec.Struct):
+    connection: "Connection"
+    id: int
+    headers: dict[bytes, bytes]
+    started: float
+    active_at: float
+    parts: list[bytes] = []  # Of the body.
+    size: int = 0  # Of what it has added to the port's `reading`.
+    ended: bool = False  # By the client.
+    begun: bool = False  # The reply's headers have been sent.
+    work: asyncio.Future[Any] | None = None  # Cancelled if the client leaves.
+    arrived: asyncio.Event | None = None  # For an app that reads `parts` as they come.
 
-    def __init__(
-        self, app: Any, listening: socket.socket, listener: Listener, tls: Tls | None
-    ) -> None:
-        config, channel = listener.config, listener.channel
-        self._app, self._socket, self._files = app, listening, ExitStack()
-        self._age = channel.get("max_connection_age_ms", 0) / 1e3
-        self._servers: dict[h2corn.Server, asyncio.Task[None]] = {}
-        self._aging: asyncio.Task[None] | None = None
-        stall = config.read_timeout_seconds
-        self._options: dict[str, Any] = {
-            "grpc": True,
-            "lifespan": "off",
-            "access_log": False,
-            "date_header": False,
-            "runtime_threads": 1,
-            "max_request_body_size": 0,  # The app counts, so as to answer with a gRPC status.
-            "max_concurrent_streams": channel.get("max_concurrent_streams", 1024),
-            "timeout_keep_alive": channel.get("max_connection_idle_ms", 0) / 1e3
-            or config.idle_timeout_seconds,
-            "timeout_request_header": stall,
-            "timeout_request_body_idle": stall,
-            "timeout_graceful_shutdown": channel.get("max_connection_age_grace_ms", 0) / 1e3
-            or config.shutdown_timeout_seconds,
-            # Without a policy, gRPC calls are exempt from the timeouts.
-            "request_policies": (
-                h2corn.RequestPolicy(
-                    path="/*",
-                    max_request_body_size=0,
-                    timeout_request_body_idle=stall,
-                    h2_timeout_response_stall=stall,
-                ),
-            ),
-        }
-        if tls:
-            self._options |= {
-                "certfile": self._file(tls.server_cert),
-                "keyfile": self._file(tls.server_key),
+
+class App(Protocol):
+    def admit(self, stream: Stream) -> None:
+        """May refuse a call by its headers, before its body is read."""
+
+    def handle(self, stream: Stream, body: bytes) -> None: ...
+
+    def fail(self, stream: Stream, error: Exception) -> None: ...
+
+
+class Connection(port.Connection):
+    def __init__(self, owner: port.Port, app: App, channel: Mapping[str, int]) -> None:
+        super().__init__(owner)
+        self._app, self._channel = app, channel
+        self._loop = asyncio.get_running_loop()
+        self._streams: dict[int, Stream] = {}  # Until they are answered.
+        self._h2 = ngh2.Connection(ngh2.Role.SERVER, _LIMITS)
+        self._h2.initiate_connection(
+            {
+                ngh2.Setting.MAX_CONCURRENT_STREAMS: channel.get("max_concurrent_streams", 1024),
+                ngh2.Setting.INITIAL_WINDOW_SIZE: _WINDOW_BYTES,
+                ngh2.Setting.MAX_HEADER_LIST_SIZE: _LIMITS.max_inbound_header_list_size,
             }
-            if tls.client_verify:
-                self._options |= {"ca_certs": self._file(tls.custom_ca), "cert_reqs": "required"}
-        if "keepalive_time_ms" in channel and listening.family != socket.AF_UNIX:
-            _keep_alive(
-                listening, channel["keepalive_time_ms"], channel.get("keepalive_timeout_ms", 20_000)
-            )
+        )
+        self._h2.set_local_window_size(_WINDOW_BYTES)
+        self._greeted = self._flushing = self._done = False
+        self._heard_at, self._pinged_at, self._leaving_at = self.active_at, 0.0, math.inf
+        # Uneven, so that clients which connected together do not all return together.
+        age = self._seconds("max_connection_age_ms") * random.uniform(0.9, 1.1)
+        self._old_at = self.active_at + age
 
-    def _file(self, text: str) -> str:
-        return self._files.enter_context(pem_file(text))
+    def _seconds(self, argument: str, default: float = math.inf) -> float:
+        return self._channel.get(argument, default * 1e3) / 1e3
 
-    async def open(self) -> None:
-        await self._start_server()
-        if self._age:
-            self._aging = asyncio.create_task(self._limit_age())
+    def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
+        self._end()
 
-    async def _start_server(self) -> None:
-        config = h2corn.Config(bind=(f"fd://{self._socket.fileno()}",), **self._options)
-        server = h2corn.Server(self._app, config)
-        task = self._servers[server] = asyncio.create_task(server.serve())
-        task.add_done_callback(lambda _: self._servers.pop(server))
-        await server.wait_started()
+    def pause_writing(self) -> None:
+        self.transport.pause_reading()
 
-    async def _limit_age(self) -> None:
-        """A fresh server takes over the socket, and the old one sends its clients GOAWAY."""
-        while True:
-            await asyncio.sleep(self._age)
-            old = list(self._servers)
-            await self._start_server()
-            for server in old:
-                server.shutdown()
+    def resume_writing(self) -> None:
+        self.transport.resume_reading()
 
-    async def close(self) -> None:
-        """Stop accepting, and let accepted calls finish."""
-        if self._aging:
-            self._aging.cancel()
-        for server in self._servers:
-            server.shutdown()
-        self._socket.close()
-        await asyncio.gather(*self._servers.values(), return_exceptions=True)
-        self._files.close()
+    def data_received(self, data: bytes) -> None:
+        self._heard_at = monotonic()
+        if self._done:
+            return
+        if not self._greeted and not b"PRI".startswith(data[:3]):
+            self.transport.write(_NOT_HTTP2)
+            return self._end()
+        self._greeted = True
+        try:
+            self._h2.receive_data(data)
+        except (ngh2.NGH2Error, ValueError):
+            return self._end()
+        self._flush()
 
+    def _flush(self) -> None:
+        """Act on what nghttp2 has read, and write what it has to say, until neither is left."""
+        self._flushing = True
+        while not self._done:
+            if (data := self._h2.data_to_send()) and not self.transport.is_closing():
+                self.transport.write(data)
+            if not (events := self._h2.events()):
+                break
+            for event in events:
+                self._on_event(event)
+        self._flushing = False
 
-def _keep_alive(listening: socket.socket, idle_ms: int, timeout_ms: int) -> None:
-    """TCP's probes stand in for HTTP/2 pings. Accepted sockets inherit the settings."""
-    listening.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    seconds = {socket.TCP_KEEPIDLE: idle_ms // 1000, socket.TCP_KEEPINTVL: timeout_ms // 3000}
-    for option, value in (seconds | {socket.TCP_KEEPCNT: 3}).items():
-        listening.setsockopt(socket.IPPROTO_TCP, option, min(max(value, 1), 32767))
+    def _on_event(self, event: Any) -> None:
+        kind, now = type(event), self._heard_at
+        if kind is ngh2.RequestReceived:
+            stream = Stream(self, event.stream_id, dict(event.headers), now, now)
+            self._streams[stream.id], self.active_at = stream, now
+            try:
+                self._app.admit(stream)
+            except Exception as error:
+                self._app.fail(stream, error)
+            if event.end_stream:
+                self._on_data(stream.id, b"", True)
+        elif kind is ngh2.DataReceived:
+            self._on_data(event.stream_id, event.data, event.end_stream)
+        elif kind is ngh2.StreamClosed:
+            if event.stream_id in self._streams:
+                self._drop(self._streams[event.stream_id])
+        elif kind is ngh2.TrailersReceived:
+            self._on_data(event.stream_id, b"", True)
+        elif kind is ngh2.ConnectionClosed:
+            self._end()
+
+    def _on_data(self, stream_id: int, data: bytes, ended: bool) -> None:
+        if not (stream := self._streams.get(stream_id)):
+            return  # It has been refused.
+        stream.ended = ended
+        try:
+            if ended and not (stream.size or stream.arrived):
+                return self._app.handle(stream, data)
+            stream.parts.append(data)
+            stream.size, stream.active_at = stream.size + len(data), self._heard_at
+            self.port.reading += len(data)
+            self.port.check_upload(stream.size - 5)  # A message's frame does not count.
+            if stream.arrived:
+                stream.arrived.set()
+            elif ended:
+                body = b"".join(stream.parts)
+                self._free(stream)
+                self._app.handle(stream, body)
+        except Exception as error:
+            self._app.fail(stream, error)
+
+    def _free(self, stream: Stream) -> None:
+        self.port.reading -= stream.size
+        stream.parts, stream.size = [], 0
+
+    def _drop(self, stream: Stream) -> None:
+        del self._streams[stream.id]
+        self._free(stream)
+        if stream.work:
+            stream.work.cancel()
+
+    def send(self, stream: Stream, headers: Fields, data: bytes, trailers: Fields = ()) -> None:
+        """Trailers end the reply. The headers go only with its first part."""
+        if stream.id not in self._streams:
+            return  # The client left.
+        h2 = self._h2
+        try:
+            if not (stream.begun or data):
+                h2.send_response(stream.id, [*headers, *trailers], end_stream=True)
+            else:
+                if not stream.begun:
+                    h2.send_response(stream.id, headers)
+                h2.send_data(stream.id, data)
+                if trailers:
+                    h2.send_trailers(stream.id, trailers)
+        except ngh2.NGH2Error:
+            return  # It has just left: an event that says so is next.
+        stream.begun = True
+        if trailers:
+            self._drop(stream)
+            self.active_at = monotonic()
+        if self._flushing:
+            return
+        if self._streams:
+            self._flushing = True
+            self._loop.call_soon(self._flush)  # Replies that came together leave together.
+        else:
+            self._flush()
+
+    def is_behind(self, stream: Stream) -> bool:
+        return bool(self._h2.queued_body_size(stream.id))
+
+    def _end(self) -> None:
+        """The socket stays open a little: closing it under unread data would lose a last reply."""
+        self._done = True
+        for stream in list(self._streams.values()):
+            self._drop(stream)
+        if not self.transport.is_closing() and self.transport.can_write_eof():
+            self.transport.write_eof()
+
+    def expire(self, now: float) -> None:
+        stall = self.port.config.read_timeout_seconds
+        unsent = self._h2.queued_body_size() + self.transport.get_write_buffer_size()
+        quiet, silent = self.quiet_seconds(now, unsent), now - self._heard_at
+        overdue = now > self._old_at + self._seconds("max_connection_age_grace_ms")
+        if overdue or (quiet > stall and (unsent or not self._greeted)):
+            self.transport.abort()
+        elif not self._done:
+            for stream in list(self._streams.values()):
+                if not stream.ended and now - stream.active_at > stall:
+                    error = ServingError(Code.DEADLINE_EXCEEDED, "The request stopped arriving.")
+                    self._app.fail(stream, error)
+            self._go_away_if_due(now, 0 if self._streams or unsent else quiet)
+        elif not unsent and (min(quiet, silent) > _LINGER_SECONDS or quiet > stall):
+            self.transport.abort()
+
+    def _go_away_if_due(self, now: float, idle: float) -> None:
+        most_idle = self._seconds("max_connection_idle_ms", self.port.config.idle_timeout_seconds)
+        due = self.port.closing or now > self._old_at or idle > most_idle
+        if due and self._leaving_at == math.inf:
+            self._leaving_at = now
+            self._h2.send_shutdown_notice()  # Calls that are on their way still count.
+        elif 0 < self._leaving_at < now - _LINGER_SECONDS:
+            self._leaving_at = 0
+            self._h2.send_goaway()
+        else:
+            self._keep_alive(now)
+        self._flush()
+
+    def _keep_alive(self, now: float) -> None:
+        if self._pinged_at > self._heard_at:
+            if now - self._pinged_at > self._seconds("keepalive_timeout_ms", 20):
+                self.transport.abort()
+        elif now - self._heard_at > self._seconds("keepalive_time_ms", 7200):
+            self._pinged_at = now
+            self._h2.ping()

@@ -105,16 +105,16 @@ class HandleLane(Lane):
     def send(self, message: Message) -> None:
         self._task = asyncio.create_task(self._call(messages.encode(message)))
 
-    async def _call(self, encoded: bytes) -> None:
-        try:
-            replies = messages.decode_replies(await self._handle.remote(encoded))
-        except asyncio.CancelledError:
-            if self._task:  # Serve cancelled it, not `close`.
-                self.owner.lost(self)
-        except Exception:
-            self.owner.lost(self)
-        else:
-            self.owner.answered(self, replies)
+    async def _call(self, request: bytes | str) -> None:
+        """Some replies may come early, with a ticket for the rest."""
+        while request:
+            try:
+                encoded, request = await self._handle.remote(request)
+            except (Exception, asyncio.CancelledError):
+                if self._task:  # Or it was `close` that cancelled it.
+                    self.owner.lost(self)
+                return
+            self.owner.answered(self, messages.decode_replies(encoded))
 
     def close(self) -> None:
         task, self._task = self._task, None

@@ -4,19 +4,13 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
+from deployments.replica.work import PATIENCE_SECONDS, Answer, give_back
 from serving.protocol import messages
-from serving.protocol.messages import FRAME_HEAD, LARGE_BODY, NOT_RUN, Call, Message, Reply
-
-T = TypeVar("T")
-Answer = Callable[[Message, deque[Call], deque[Reply]], None]
-# After this long, the calls that share a message with a slow one stop waiting for it.
-_PATIENCE_SECONDS = 0.05
+from serving.protocol.messages import FRAME_HEAD, LARGE_BODY, Call, Message, Reply
 
 
 @dataclass(eq=False)
@@ -35,14 +29,6 @@ class _Connection:
         self.socket.sendall(FRAME_HEAD.pack(len(head), len(tail)) + head)
         if tail:
             self.socket.sendall(tail)
-
-
-def _take_all(items: deque[T]) -> list[T]:
-    taken = []
-    with suppress(IndexError):
-        while True:
-            taken.append(items.popleft())
-    return taken
 
 
 class SocketServer:
@@ -98,15 +84,12 @@ class SocketServer:
         """Return the finished and the unstarted calls of a message that is taking long."""
         while self._sharing.wait():
             self._sharing.clear()
-            time.sleep(_PATIENCE_SECONDS)
+            time.sleep(PATIENCE_SECONDS)
             for connection in list(self.connections):
                 if not connection.shared_since:
                     continue
                 self._sharing.set()
                 with connection.writing, suppress(OSError):
-                    if 0 < connection.shared_since < time.monotonic() - _PATIENCE_SECONDS:
-                        replies = [
-                            Reply(call.index, NOT_RUN, b"") for call in _take_all(connection.todo)
-                        ]
-                        if replies := replies + _take_all(connection.done):
-                            connection.send(replies)
+                    slow = 0 < connection.shared_since < time.monotonic() - PATIENCE_SECONDS
+                    if slow and (replies := give_back(connection.todo, connection.done)):
+                        connection.send(replies)

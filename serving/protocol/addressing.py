@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from serving.errors import invalid
-from serving.protocol import protos
-from serving.protocol.messages import Method
+from serving.protocol import protos, wire
+from serving.protocol.messages import LARGE_BODY, Method
 
 
 class ModelSpec(NamedTuple):
@@ -61,6 +61,9 @@ def of_request(method: Method, message: bytes | memoryview) -> ModelSpec:
     """Read the model spec of an inference RPC, and none of its tensors."""
     if method is _MULTI_INFERENCE:
         return _of_tasks(protos.parse(protos.MultiInferenceRequest, message).tasks)
+    # The parser would copy the tensors.
+    if len(message) > LARGE_BODY and (fields := wire.split_fields(message, 0, len(message), 64)):
+        return _of_bytes(b"".join([message[f.start : f.end] for f in fields if f.number == 1]))
     return _of_bytes(b"".join(protos.parse(protos.FirstField, message).parts))
 
 

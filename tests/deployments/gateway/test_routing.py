@@ -1,0 +1,130 @@
+"""Retries, canaries and slow calls, between a real router and both ends of both lanes."""
+
+import asyncio
+import json
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from time import monotonic
+
+import numpy as np
+import pytest
+
+from deployments.gateway.lanes import HandleLane, SocketLane
+from deployments.gateway.router import Router
+from deployments.gateway.targets import Reach
+from deployments.replica.handles import HandleServer
+from deployments.replica.sockets import SocketServer
+from serving.config.server import ServerConfig
+from serving.engine.runner import Runner
+from serving.errors import Code, ServingError
+from serving.lifecycle.record import SHADOW
+from serving.lifecycle.table import Address, Experiment, ModelRoutes, Route, Table
+from serving.loaders.base import LoadOptions, Servable
+from serving.protocol.addressing import ModelSpec
+from serving.protocol.messages import NOT_RUN, Call, Message, Method
+from serving.protocol.signature import Signature, TensorSpec
+
+SIDES = [{"x": TensorSpec(np.dtype("f"))}] * 2
+
+
+class Replica(Servable):
+    """Stands in for Serve too. One that `dies` does so after it has run a call."""
+
+    signatures = {
+        "read": Signature(*SIDES),
+        "slow": Signature(*SIDES),
+        "write": Signature(*SIDES, writes_state=True),
+    }
+
+    def __init__(self, dies=False):
+        self.dies, self.runs, self.gate = dies, 0, threading.Event()
+        self.runner = Runner("m", 1, self, LoadOptions())
+        self.server = HandleServer(self.answer, ThreadPoolExecutor())
+
+    def run(self, signature, inputs, outputs):
+        self.runs += 1
+        assert signature != "slow" or self.gate.wait(20)
+        return inputs
+
+    def answer(self, message, todo, done):
+        self.runner.answer(todo, done, None)
+
+    async def remote(self, request):
+        reply = await self.server.run(request)
+        if self.dies:
+            raise ConnectionError
+        return reply
+
+
+class Handle(dict):
+    def options(self, method_name, session_id):
+        return self[session_id]
+
+
+def call(signature, index=0):
+    body = json.dumps({"signature_name": signature, "inputs": [1]}).encode()
+    return Call(index, Method.REST_PREDICT, 0, 60.0, memoryview(body))
+
+
+def route(version, *replicas):
+    """A replica's name begins with its node's."""
+    return Route(str(version), version, "host", tuple(Address(r, r[0], "") for r in replicas))
+
+
+def ask(model, replicas, signature):
+    async def main():
+        router = Router(Reach("gateway", lambda _: Handle(replicas)), ServerConfig(models=()))
+        router.apply(Table(1, {"m": model}))
+        sent, now = (ModelSpec("m"), call(signature), b""), monotonic()
+        return await router.recover(*sent, now + 20, await router.submit(*sent, now, now + 20))
+
+    return asyncio.run(main())
+
+
+def test_a_lost_call_is_tried_on_another_node():
+    replicas = {"a1": Replica(dies=True), "a2": Replica(dies=True), "b1": Replica()}
+    assert ask(ModelRoutes({1: route(1, *replicas)}, 1), replicas, "read").code == 0
+    assert [each.runs for each in replicas.values()] == [1, 0, 1]
+
+
+def test_a_lost_call_that_writes_state_is_not():
+    replicas = {"a": Replica(dies=True), "b": Replica()}
+    with pytest.raises(ServingError) as caught:
+        ask(ModelRoutes({1: route(1, *replicas)}, 1), replicas, "write")
+    assert (caught.value.code, replicas["b"].runs) == (Code.UNAVAILABLE, 0)
+
+
+@pytest.mark.parametrize("candidates", [(), ("b", "c")], ids=["absent", "dying"])
+def test_the_serving_version_answers_for_a_canary_that_cannot(candidates):
+    replicas = {"a": Replica(), "b": Replica(dies=True), "c": Replica(dies=True)}
+    canary = Experiment(route(2, *candidates), SHADOW + 1, share=1)
+    reply = ask(ModelRoutes({1: route(1, "a")}, 1, experiment=canary), replicas, "read")
+    assert (reply.code, reply.version) == (0, 1)
+
+
+@pytest.mark.parametrize("kind", ["socket", "handle"])
+def test_a_slow_call_lets_the_others_in_its_message_go(kind):
+    replica = Replica()
+
+    class Owner(asyncio.Queue):
+        def answered(self, lane, replies):
+            self.put_nowait({reply.index: reply.code for reply in replies})
+
+    async def main(path):
+        SocketServer(path, replica.answer)
+        owner = Owner()
+        local = kind == "socket"
+        lane = (
+            SocketLane(owner, "a", str(path))
+            if local
+            else HandleLane(owner, "a", Handle(a=replica))
+        )
+        lane.send(Message("1", [call(name, i) for i, name in enumerate(["read", "slow", "read"])]))
+        assert await owner.get() == {0: 0, 2: NOT_RUN}
+        replica.gate.set()
+        assert await owner.get() == {1: 0}
+
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        asyncio.run(asyncio.wait_for(main(Path(folder, "s")), 20))
