@@ -5,9 +5,11 @@ from unittest.mock import patch
 
 import ray
 from ray import serve
-from ray._private import node, worker
+from ray._private import function_manager, node, worker
+from ray.actor import _ActorClassMethodMetadata
 from ray.experimental import internal_kv
 from ray.serve._private import replica
+from ray.serve.context import _get_global_client
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 _KV_NAMESPACE = b"tenserve"
@@ -33,6 +35,25 @@ def keep_replicas(deployment: Any) -> Any:
 
 def delete_app(name: str) -> None:
     serve.delete(name, _blocking=False)
+
+
+def forget_apps(names: set[str]) -> None:
+    """Ray keeps each deleted app's actor class and last routes for ever, and a swap deletes one."""
+    _get_global_client()._controller.__ray_call__.remote(_forget_in_controller, names)
+
+
+def _forget_in_controller(controller: Any, names: set[str]) -> None:
+    gone = names - {each.app_name for each in controller.list_deployment_ids()}
+    routes, classes = controller.long_poll_host, _ActorClassMethodMetadata._cache
+    keys = [key for key in routes.snapshot_ids if isinstance(key, tuple)]
+    routes.remove_keys([key for key in keys if getattr(key[1], "app_name", None) in gone])
+    for descriptor in list(classes):
+        # The class is named ServeReplica:APP:DEPLOYMENT.
+        if descriptor.class_name.partition(":")[2].rpartition(":")[0] in gone:
+            del classes[descriptor]
+            job, function = worker.global_worker.current_job_id, descriptor.function_id.binary()
+            key = function_manager.make_function_table_key(b"ActorClass", job, function)
+            internal_kv._internal_kv_del(key, namespace=b"fun")
 
 
 def init_without_helpers(**options: Any) -> None:

@@ -5,11 +5,12 @@ metadata:
   name: tenserve
 spec:
   serveConfigV2: |
-    # KubeRay's own health checks call Serve's proxy, so it stays on. Clients do not use it.
+    # KubeRay's health checks call Serve's proxy, which is ready only once it has a route.
+    # Clients use neither.
     applications:
       - name: tenserve
         import_path: deployments.app:build
-        route_prefix: null
+        route_prefix: /unused
         args:
           host: 0.0.0.0
           models:
@@ -18,6 +19,7 @@ spec:
               replicas: {min: 1, max: 4}
               resources: {gpus: 0.5}
   rayClusterConfig:
+    rayVersion: "2.61.0"  # Without it, KubeRay probes with wget, which the image lacks.
     enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams: {}

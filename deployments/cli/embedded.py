@@ -26,6 +26,7 @@ _DEFAULTS = {
     "RAY_worker_niceness": "0",
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_maximum_gcs_destroyed_actor_cached_count": "20",
+    "RAY_maximum_gcs_dead_worker_cached_count": "20",
     "RAY_ROTATION_MAX_BYTES": str(5 << 20),
     "RAY_ROTATION_BACKUP_COUNT": "1",
     "OPENBLAS_NUM_THREADS": "1",

@@ -18,15 +18,15 @@ from ray import serve
 from deployments import worker
 from deployments.environment import node_folder
 from deployments.replica.devices import choose_gpus
+from deployments.replica.handles import HandleServer
 from deployments.replica.sockets import SocketServer
 from serving import machine, memory
 from serving.engine import loading
 from serving.engine.loading import Loaded, Staging
 from serving.errors import Code, ServingError, describe
-from serving.lifecycle.state import Host, ReplicaReport, Spec
+from serving.lifecycle.state import Host, Orders, ReplicaReport, Spec
 from serving.lifecycle.table import Address
 from serving.priority import at_low_priority
-from serving.protocol import messages
 from serving.protocol.messages import NOT_HERE, Call, Message, Reply
 
 logger = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ DRAIN_SECONDS = 20.0
 _PARALLEL_LOADS = 2
 # In a shared replica, a load that takes longer than this lets the next one start.
 _LOAD_TURN_SECONDS = 5.0
+_TAKE_OVER_SECONDS = 120.0
 
 
 class Replica:
@@ -60,21 +61,28 @@ class Replica:
             host.name, host.resources.gpus or 0, host.spread_gpus, folder / f"gpus-{node[:8]}"
         )
         self._sockets = SocketServer(folder / f"{name}.sock", self._answer)
+        self._handles = HandleServer(self._answer, self._threads)
         cpus = round(host.resources.cpus or 0) or machine.cpus()
         self._address = Address(name, node, str(self._sockets.path), cpus, os.getpid(), gpus)
         # A note of each load in progress outlives a crash, and tells the next replica of it.
         self._notes = folder / f"loading-{host.name}"
         self._crashed = frozenset(os.listdir(self._notes) if self._notes.exists() else ())
+        replacing = host.shared and await self._check_in()
         self._checking_in = asyncio.create_task(self._check_in_forever())
+        # Until the constructor returns, Serve sends no handle call, and keeps a draining replica.
         if not host.shared:
-            # Serve sends no handle call until the constructor returns.
-            ((instance, spec),) = host.specs.items()
-            await self._load(instance, spec)
-            if self._failures:
-                await self._check_in()
-                raise ServingError(*self._failures[instance])
-            gc.freeze()
+            await self._load_own_version()
+        elif replacing and self._loading:
+            await asyncio.wait(self._loading.values(), timeout=_TAKE_OVER_SECONDS)
         memory.keep_buffers()
+
+    async def _load_own_version(self) -> None:
+        ((instance, spec),) = self._host.specs.items()
+        await self._load(instance, spec)
+        if self._failures:
+            await self._check_in()
+            raise ServingError(*self._failures[instance])
+        gc.freeze()
 
     def _answer(self, message: Message, todo: deque[Call], done: deque[Reply]) -> None:
         if loaded := self._loaded.get(message.instance):
@@ -83,13 +91,8 @@ class Replica:
             done.extend(Reply(call.index, NOT_HERE, b"") for call in message.calls)
             todo.clear()
 
-    async def run(self, encoded: bytes) -> bytes:
-        """The handle lane."""
-        message = messages.decode_message(encoded)
-        done: deque[Reply] = deque()
-        work = partial(self._answer, message, deque(message.calls), done)
-        await asyncio.get_running_loop().run_in_executor(self._threads, work)
-        return messages.encode(list(done))
+    async def run(self, request: bytes | str) -> tuple[bytes, str]:
+        return await self._handles.run(request)
 
     async def locate(self, instance: str) -> Address | None:
         """For a gateway that knows of no replica, as when the watcher is away."""
@@ -130,7 +133,8 @@ class Replica:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), 0.5 if self._host.shared else 2.0)
 
-    async def _check_in(self) -> None:
+    async def _check_in(self) -> bool:
+        """Returns whether this replica is to replace one that still runs."""
         known = {*self._loaded, *self._loading, *self._failures}
         report = ReplicaReport(
             *(self._host.name, self._address, frozenset(self._begun), frozenset(self._loaded)),
@@ -143,13 +147,16 @@ class Replica:
             orders = await asyncio.wait_for(self._watcher.check_in.remote(report, known), 5)
         except Exception as error:
             logger.warning("The watcher is away: %s", describe(error))
-            return
+            return False
         self._unreported = (self._unreported - report.infos.keys()) | orders.describe
         for instance in self._crashed:
             (self._notes / instance).unlink(missing_ok=True)
         self._crashed = frozenset()
-        if not self._host.shared:
-            return
+        if self._host.shared:
+            self._follow(orders)
+        return bool(orders.replacing)
+
+    def _follow(self, orders: Orders) -> None:
         for instance, spec in orders.load.items():
             self._loading[instance] = asyncio.create_task(self._load_in_turn(instance, spec))
         self._failures = {key: value for key, value in self._failures.items() if key in orders.keep}

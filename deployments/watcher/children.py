@@ -103,8 +103,11 @@ class Children:
     def __init__(self, prefix: str) -> None:
         self._prefix = f"{prefix}-"
         self._deployed: dict[str, int] = {}
+        self._seen: set[str] = set()
+        self._given_up: set[str] = set()
 
     def deploy(self, wanted: dict[str, Child]) -> None:
+        wanted = {name: child for name, child in wanted.items() if name not in self._given_up}
         changed = {
             name: child
             for name, child in wanted.items()
@@ -121,13 +124,16 @@ class Children:
             ray_private.delete_app(name)
             del self._deployed[name]
 
+    def is_gateway(self, name: str) -> bool:
+        return name.startswith(f"{self._prefix}.gateway-")
+
+    def start_afresh(self, name: str) -> None:
+        """Serve gives up on an app that fails to start, so it is deleted and deployed again."""
+        self._given_up.add(name)
+
     def remove_all(self) -> None:
         """Gateways first, so that the calls they accepted still find their replicas."""
-        hosts = {
-            name: AS_IT_IS
-            for name in self.observe().apps
-            if not name.startswith(f"{self._prefix}.")
-        }
+        hosts = {name: AS_IT_IS for name in self.observe().apps if not self.is_gateway(name)}
         self.deploy(hosts)
         while self.observe().apps - hosts.keys():
             time.sleep(0.2)
@@ -143,6 +149,9 @@ class Children:
         self._deployed = {
             n: self._deployed.get(n, -1) for n, app in apps.items() if app.status != "DELETING"
         }
+        if gone := self._seen - apps.keys():
+            ray_private.forget_apps(gone)
+        self._seen, self._given_up = set(apps), self._given_up & apps.keys()
         crashed = {
             name: _reason(app) for name, app in apps.items() if app.status == "DEPLOY_FAILED"
         }

@@ -228,6 +228,9 @@ class Control:
                 await asyncio.sleep(2)
                 continue
             self._alive = seen.nodes
+            for name in filter(self._children.is_gateway, seen.crashed):
+                self._log.add([Line(logging.ERROR, f"{name}: {seen.crashed[name]}", {})])
+                self._children.start_afresh(name)
             manager.hear_cluster(seen.apps, seen.crashed, seen.gpus, time.time())
             instances = (
                 each for model in manager.models.values() for each in model.instances.values()

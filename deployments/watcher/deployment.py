@@ -106,18 +106,10 @@ class Watcher:
                 task.result()
 
     async def check_in(self, report: ReplicaReport, known: set[str]) -> Orders:
-        manager = self._manager
-        manager.hear_replica(report, time.time())
+        self._manager.hear_replica(report, time.time())
         if report.infos or report.failures or report.address.leaving:
             self._control.wake()
-        host = manager.fleet.hosts.get(report.host)
-        specs = host.specs if host else {}
-        unknown = {
-            key for key, spec in specs.items() if not manager.models[spec.model].instances[key].info
-        }
-        return Orders(
-            set(specs), {key: spec for key, spec in specs.items() if key not in known}, unknown
-        )
+        return self._manager.orders(report, known)
 
     async def sync(self, report: GatewayReport) -> tuple[Table | None, bool]:
         """The table if it is new to this gateway, and whether to stop. Waits a while for one."""

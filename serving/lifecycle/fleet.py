@@ -66,7 +66,9 @@ class Fleet:
         """Returns whether that changes any route."""
         before = host.replicas.get(report.address.replica)
         if before is None and host.shared:
-            host.replicas.clear()  # It has one replica, so the last one died.
+            # The last one has died, unless Serve is moving the host off a node that drains.
+            node = report.address.node
+            host.replicas = {k: r for k, r in host.replicas.items() if r.address.node != node}
             host.most_loaded = 0
         host.replicas[report.address.replica] = Replica(
             report.address, now, report.loaded, report.memory

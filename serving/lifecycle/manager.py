@@ -19,6 +19,7 @@ from serving.lifecycle.state import (
     Instance,
     Listing,
     Model,
+    Orders,
     Phase,
     ReplicaReport,
     Spec,
@@ -125,6 +126,18 @@ class Manager:
                 instance.phase is not Phase.READY or not self.fleet.holders(instance)
             ):
                 self.fail(model, instance, *report.failures[instance.id], now)
+
+    def orders(self, report: ReplicaReport, known: set[str]) -> Orders:
+        """`known` has the instances that the replica has been told to load before."""
+        host = self.fleet.hosts.get(report.host)
+        if host is None:
+            return Orders()
+        return Orders(
+            keep=set(host.specs),
+            load={key: spec for key, spec in host.specs.items() if key not in known},
+            describe={instance.id for _, instance in self._held(host) if not instance.info},
+            replacing=any(each.loaded - known for each in host.replicas.values()),
+        )
 
     def hear_cluster(
         self, apps: set[str], crashed: dict[str, str], gpus: tuple[int, ...], now: float

@@ -195,3 +195,4 @@ class Orders:
     keep: set[str] = field(default_factory=set)
     load: dict[str, Spec] = field(default_factory=dict)
     describe: set[str] = field(default_factory=set)  # Instances whose Info is wanted.
+    replacing: bool = False  # Another replica of the host holds what this one is to load.
