@@ -2,7 +2,7 @@
 
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from serving import machine
@@ -58,10 +58,12 @@ def load(spec: Spec, staging: Staging, first_in_process: bool) -> Loaded:
                 batching = parse_batching((path / BATCHING_FILE).read_bytes())
             except ServingError as error:
                 raise invalid(f"{BATCHING_FILE}: {error}") from error
-        servable = find_loader(spec.platform).load(path, spec.options)
-        runner = Runner(spec.model, spec.version, servable, spec.options)
+        # Freezing costs memory, which is what a shared replica is there to save.
+        options = spec.options if first_in_process else replace(spec.options, freeze_whole_bytes=0)
+        servable = find_loader(spec.platform).load(path, options)
+        runner = Runner(spec.model, spec.version, servable, options)
         loaded = time.monotonic()
-        note = servable.optimize(warm(runner, path, spec.options))
+        note = servable.optimize(warm(runner, path, options))
         seconds = loaded - started, time.monotonic() - loaded
         return Loaded(
             runner, Info(servable.signature_defs(), batching, *seconds, note), files.pop_all()

@@ -1,19 +1,40 @@
 """Rewrites a graph so that variables which are only read become constants.
 
 Grappler can then fold them and oneDNN can cache them. TensorFlow keeps about five copies of a
-constant and one of a variable, so only the smallest variables are frozen, up to a fixed budget.
+constant and one of a variable, so a large model gets only its smallest variables frozen.
 """
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from serving.errors import unusable
-from serving.loaders.graph import node_name
-from serving.protocol import tensor_proto
-from serving.protocol.signature import NUMPY_TYPES, STRING, Tensor
+import numpy as np
 
-BUDGET_BYTES = 16 << 20
+from serving.errors import unusable
+from serving.loaders import runtime
+from serving.loaders.graph import Graph, node_name, pruned
+from serving.protocol import protos, tensor_proto
+from serving.protocol.signature import NUMPY_TYPES, STRING, Tensor, is_float
+
+# Of a model that cannot be frozen whole. Biases and batch norms fit, and give most of the gain.
+SMALLEST_BYTES = 1 << 20
+_MAX_GRAPH_BYTES = 64 << 20
+
+
+def inlined(graph: Graph, keep: set[str]) -> Any:
+    """A copy of what computes the nodes `keep`, with the reads inside functions brought out."""
+    original = graph.meta.graph_def
+    if original.ByteSize() > _MAX_GRAPH_BYTES:
+        raise unusable("the graph is too large")
+    if not any(node.op == "VarHandleOp" for node in original.node):
+        raise unusable("it has no resource variables")
+    serialized = runtime.inline_functions(pruned(original, keep).SerializeToString(), keep)
+    copy = pruned(protos.GraphDef.FromString(serialized), keep)
+    known = {function.signature.name for function in original.library.function}
+    for index in reversed(range(len(copy.library.function))):
+        if copy.library.function[index].signature.name in known:
+            del copy.library.function[index]  # The session has it.
+    return copy
 
 
 def _reads(graph_def: Any) -> dict[str, list[Any]]:
@@ -35,8 +56,8 @@ def _reads(graph_def: Any) -> dict[str, list[Any]]:
     return reads
 
 
-def choose(graph_def: Any, budget: int = BUDGET_BYTES) -> list[str]:
-    """The variables to freeze."""
+def choose(graph_def: Any, whole_bytes: int) -> list[str]:
+    """The variables to freeze: all, if they fit in `whole_bytes`."""
     reads, sizes = _reads(graph_def), []
     for node in graph_def.node:
         if node.name in reads:
@@ -45,6 +66,7 @@ def choose(graph_def: Any, budget: int = BUDGET_BYTES) -> list[str]:
             if dtype is not None and dtype != STRING and not shape.unknown_rank and -1 not in dims:
                 sizes.append((math.prod(dims) * dtype.itemsize, node.name))
     chosen = []
+    budget = whole_bytes if sum(size for size, _ in sizes) <= whole_bytes else SMALLEST_BYTES
     for size, name in sorted(sizes):
         if (budget := budget - size) >= 0:
             chosen.append(name)
@@ -68,3 +90,12 @@ def rewrite(graph_def: Any, values: Mapping[str, Tensor]) -> None:
             read.op, read.input[0] = "Identity", constant.name
             read.ClearField("attr")
             read.attr["T"].type = dtype
+
+
+def within_rounding(expected: Tensor, got: Tensor) -> bool:
+    if expected.shape != got.shape or not is_float(expected.dtype):
+        return bool(np.array_equal(expected, got))
+    tolerance = {2: 1e-2, 4: 1e-4, 8: 1e-10}[expected.dtype.itemsize]
+    expected, got = expected.astype(np.float64), got.astype(np.float64)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return bool(np.allclose(got, expected, rtol=0, atol=tolerance * scale, equal_nan=True))

@@ -105,10 +105,15 @@ class Graph:
         fed = {info.name.removesuffix(":0") for info in definition.inputs.values()}
         return ancestors(self.nodes, [info.name for info in definition.outputs.values()], fed)
 
+    def all_ops(self) -> set[str]:
+        return self._ops(list(self.nodes.values()))
+
     def ops(self, signature: str) -> set[str]:
-        """Every kind of op that a signature may run, inside functions too."""
+        return self._ops(self.reached(signature))
+
+    def _ops(self, todo: list[Any]) -> set[str]:
+        """Every kind of op that some nodes may run, inside functions too."""
         ops: set[str] = set()
-        todo = self.reached(signature)
         while todo:
             node = todo.pop()
             for name in {node.op, *_called(node)} - ops:

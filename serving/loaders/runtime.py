@@ -1,11 +1,14 @@
 """Imports TensorFlow, and holds every private name of it that tenserve uses."""
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from serving.errors import Code, ServingError
 
+# The calling thread takes a share of each oneDNN op, where it would sleep until the pool is done.
+os.environ.setdefault("TF_ONEDNN_THREADPOOL_USE_CALLER_THREAD", "1")
 # TensorFlow imports Keras if it can. Serving needs none of it, and it is slow to import.
 _hidden = sys.modules.setdefault("keras", None) is None  # type: ignore[arg-type]
 try:
@@ -37,10 +40,12 @@ class Session:
     """A graph and its session. No Python object is built for the graph's nodes."""
 
     def __init__(self, config: bytes) -> None:
+        settings = config_pb2.ConfigProto.FromString(config)
+        if settings.intra_op_parallelism_threads == 2:
+            # Or every session would use the pool of the first, and none could have one thread.
+            os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
         self._graph = tf.Graph()
-        self._session = tf.compat.v1.Session(
-            graph=self._graph, config=config_pb2.ConfigProto.FromString(config)
-        )
+        self._session = tf.compat.v1.Session(graph=self._graph, config=settings)
 
     def extend(self, graph_def: bytes, prefix: str = "") -> None:
         options = c_api_util.ScopedTFImportGraphDefOptions()

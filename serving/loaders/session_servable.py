@@ -1,21 +1,25 @@
 """A SavedModel in a TensorFlow session, run through session callables."""
 
-import importlib
-import re
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from serving import machine
-from serving.errors import Code, ServingError, describe, invalid, unusable
-from serving.loaders import freeze, runtime
+from serving.errors import ServingError, describe, invalid, unusable
+from serving.loaders import custom_ops, freeze, runtime
 from serving.loaders.base import LoadOptions, Servable
-from serving.loaders.graph import Graph, node_name, pruned
-from serving.loaders.session_config import session_config, wants_pool
+from serving.loaders.graph import Graph, node_name
+from serving.loaders.session_config import (
+    QUICK_SECONDS,
+    session_config,
+    wants_one_thread,
+    wants_pool,
+)
 from serving.priority import at_normal_priority
 from serving.protocol import protos
 from serving.protocol.predict import Run
@@ -24,28 +28,17 @@ from serving.protocol.signature import (
     STRING,
     Tensor,
     Tensors,
-    is_float,
 )
 
 Compiled = Callable[[Sequence[Tensor]], list[Tensor]]
 _FROZEN = "tenserve_frozen"
 _MAX_CALLABLES = 256
-_MAX_GRAPH_TO_FREEZE = 64 << 20
-_OP_PACKAGES = {
-    "tensorflow_text": r"TFText>|Sentencepiece|Wordpiece|CaseFold|NormalizeUTF8|RegexSplit|Tokeniz",
-    "tensorflow_decision_forests": r"SimpleML",
-    "tensorflow_io": r"IO>",
-    "tensorflow_addons": r"Addons>",
-    "scann": r"Scann>",
-}
 
 
 class SessionServable(Servable):
     def __init__(self, path: Path, graph: Graph, options: LoadOptions) -> None:
-        for library in options.op_libraries:
-            (runtime.tf.load_op_library if library.endswith(".so") else importlib.import_module)(
-                library
-            )
+        custom_ops.load(options.op_libraries)
+        custom_ops.check(graph.all_ops())
         self.signatures = {name: graph.signature(name) for name in graph.signatures}
         defs = protos.SignatureDefMap(signature_def=graph.meta.signature_def)
         self._signature_defs: bytes = defs.SerializeToString()
@@ -61,13 +54,17 @@ class SessionServable(Servable):
         self._pooled: set[str] = set(self.signatures) if wants_pool(options) else set()
         self._compiled: dict[tuple[Any, ...], Compiled] = {}
         self._compiling = threading.Lock()
-        config = session_config(options, machine.cpus()).SerializeToString()
+        self._path = path
+        self._open(graph, session_config(options, machine.cpus()))
+
+    def _open(self, graph: Graph, config: Any) -> None:
+        self._compiled.clear()
         try:
-            # The first session starts the process's thread pools, which inherit its priority.
-            self._session = at_normal_priority(lambda: runtime.Session(config))
-            self._restore(path, graph)
+            # A session starts thread pools, which inherit its priority.
+            self._session = at_normal_priority(lambda: runtime.Session(config.SerializeToString()))
+            self._restore(self._path, graph)
         except runtime.OpError as error:
-            raise _explain(runtime.translate(error)) from error
+            raise runtime.translate(error) from error
 
     def _restore(self, path: Path, graph: Graph) -> None:
         probes = protos.GraphDef()
@@ -78,9 +75,6 @@ class SessionServable(Servable):
                     name=f"{name}/tenserve_read", op="ReadVariableOp", input=[name]
                 )
                 read.attr["dtype"].type = node.attr["dtype"].type
-        for op in {op for name in graph.signatures for op in graph.ops(name)}:
-            if not runtime.has_op(op):  # Inside a function, it would fail only the first call.
-                raise _explain(unusable(f"Op type not registered '{op}'"))
         self._session.extend(graph.meta.graph_def.SerializeToString() + probes.SerializeToString())
         feeds = {tensor: path / "assets" / name for tensor, name in graph.assets().items()}
         if graph.meta.HasField("saver_def") and (path / "variables/variables.index").exists():
@@ -176,6 +170,7 @@ class SessionServable(Servable):
         if any(signature.writes_state for signature in self.signatures.values()):
             return "not frozen: a signature writes state"
         samples = [run for run in samples if not graph.is_random(run[0])]
+        self._choose_op_threads(graph, samples)
         note = "not frozen: turned off"
         if self._options.freeze:
             try:
@@ -184,7 +179,7 @@ class SessionServable(Servable):
                 self._switch(self._frozen, set())
                 note = f"not frozen: {describe(error)}"
         if not self._pooled:
-            self._choose_threads(samples)
+            self._choose_pool(samples)
         return note
 
     def _switch(self, setting: set[str], signatures: set[str]) -> None:
@@ -195,36 +190,33 @@ class SessionServable(Servable):
     def _freeze(self, graph: Graph, samples: Sequence[Run]) -> str:
         if not samples:
             raise unusable("no warmup input gives a repeatable result to check against")
-        if graph.meta.graph_def.ByteSize() > _MAX_GRAPH_TO_FREEZE:
-            raise unusable("the graph is too large")
-        if not any(node.op == "VarHandleOp" for node in graph.nodes.values()):
-            raise unusable("it has no resource variables")
         sides = (*self._feeds.values(), *self._fetches.values())
-        keep = {node_name(tensor) for side in sides for tensor in side.values() if tensor}
-        serialized = pruned(graph.meta.graph_def, keep).SerializeToString()
-        copy = pruned(protos.GraphDef.FromString(runtime.inline_functions(serialized, keep)), keep)
-        names = freeze.choose(copy)
+        copy = freeze.inlined(graph, {node_name(t) for side in sides for t in side.values() if t})
+        names = freeze.choose(copy, self._options.freeze_whole_bytes)
         if not names:
             raise unusable("no variable is both small and only read")
         values = self._compile([], [f"{name}/tenserve_read:0" for name in names], False, False)(())
         freeze.rewrite(copy, dict(zip(names, map(_as_array, values), strict=True)))
-        known = {function.signature.name for function in graph.meta.graph_def.library.function}
-        for index in reversed(range(len(copy.library.function))):
-            if copy.library.function[index].signature.name in known:
-                del copy.library.function[index]
         expected = [self.run(*run) for run in samples]
         self._session.extend(copy.SerializeToString(), _FROZEN)
         self._switch(self._frozen, {signature for signature, _, _ in samples})
         for run, outputs in zip(samples, expected, strict=True):
-            if not all(map(_close, outputs.values(), self.run(*run).values())):
+            if not all(map(freeze.within_rounding, outputs.values(), self.run(*run).values())):
                 raise unusable(f"the results of {run[0]} would change")
         return f"froze {len(names)} variables ({sum(v.nbytes for v in values) / 1e6:.1f} MB)"
 
-    def _choose_threads(self, samples: Sequence[Run]) -> None:
+    def _choose_op_threads(self, graph: Graph, samples: Sequence[Run]) -> None:
+        """A session's threads are fixed when it is made, so a change takes a second one."""
+        size = sum(path.stat().st_size for path in self._path.rglob("*") if path.is_file())
+        times = map(self._time, samples)
+        if wants_one_thread(self._options, machine.cpus(), size, times):
+            self._open(graph, session_config(replace(self._options, cpus=1), 1))
+
+    def _choose_pool(self, samples: Sequence[Run]) -> None:
         """Give the inter-op pool to the signatures that it makes clearly faster: wide graphs."""
         runs = {run[0]: run for run in samples}
         inline = {name: self._time(run) for name, run in runs.items()}
-        slow = {name for name, seconds in inline.items() if 0.002 < seconds < 0.5}
+        slow = {name for name, seconds in inline.items() if QUICK_SECONDS < seconds < 0.5}
         if slow and machine.cpus() > 1:
             self._switch(self._pooled, slow)
             self._switch(self._pooled, {n for n in slow if self._time(runs[n]) < 0.7 * inline[n]})
@@ -243,25 +235,3 @@ class SessionServable(Servable):
 def _as_array(result: Any) -> Tensor:
     """A scalar comes back as a NumPy scalar or as bytes."""
     return np.asarray(result, STRING if type(result) is bytes else None)
-
-
-def _close(expected: Tensor, got: Tensor) -> bool:
-    if expected.shape != got.shape or not is_float(expected.dtype):
-        return bool(np.array_equal(expected, got))
-    tolerance = {2: 1e-2, 4: 1e-4, 8: 1e-10}[expected.dtype.itemsize]
-    expected, got = expected.astype(np.float64), got.astype(np.float64)
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    return bool(np.allclose(got, expected, rtol=0, atol=tolerance * scale, equal_nan=True))
-
-
-def _explain(error: ServingError) -> ServingError:
-    missing = re.search(r"Op type not registered '([^']+)'", error.message)
-    if not missing:
-        return error
-    likely = [name for name, pattern in _OP_PACKAGES.items() if re.search(pattern, missing[1])]
-    source = f"probably {likely[0]}" if likely else "a Python module or a .so file"
-    return ServingError(
-        Code.NOT_FOUND,
-        f"The op {missing[1]} is not registered. Install what provides it ({source}) "
-        "and name that in the model's op_libraries.",
-    )

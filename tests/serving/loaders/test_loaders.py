@@ -16,7 +16,7 @@ from serving.engine.warmup import WARMUP_FILE, warm
 from serving.errors import ServingError
 from serving.loaders import freeze
 from serving.loaders.base import LoadOptions, find_loader
-from serving.loaders.session_config import session_config
+from serving.loaders.session_config import session_config, wants_one_thread
 from serving.priority import at_low_priority, at_normal_priority
 from serving.protocol import protos, tfrecord
 from serving.sources.publish import check_export
@@ -202,6 +202,27 @@ def test_session_config():
     assert (chosen.intra_op_parallelism_threads, chosen.inter_op_parallelism_threads) == (3, 64)
     assert chosen.gpu_options.allow_growth
     assert not chosen.gpu_options.per_process_gpu_memory_fraction
+
+
+@pytest.mark.parametrize(
+    ("options", "cpus", "size", "seconds", "expected"),
+    [
+        ({}, 2, 1e6, [1e-5, 5e-4], True),
+        ({"cpus": 2}, 64, 1e6, [5e-4], True),
+        ({}, 64, 1e6, [5e-4], False),
+        ({}, 2, 1e9, [5e-4], False),
+        ({}, 2, 1e6, [5e-4, 0.01], False),
+        ({}, 2, 1e6, [], False),
+        ({"session_config": b"\x10\x02"}, 2, 1e6, [5e-4], False),
+    ],
+)
+def test_who_gets_one_thread_for_each_op(options, cpus, size, seconds, expected):
+    assert wants_one_thread(LoadOptions(**options), cpus, size, seconds) == expected
+
+
+def test_a_second_session_has_the_same_tables_and_weights(exports, monkeypatch):
+    monkeypatch.setattr("serving.loaders.session_servable.wants_one_thread", lambda *_: True)
+    assert run(load(exports.path("vocabulary"))[0], x=np.array([b"c"], object))["y"] == 20
 
 
 def test_a_cgroup_limits_memory_and_cpus(tmp_path, monkeypatch):
