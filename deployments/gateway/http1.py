@@ -11,6 +11,7 @@ import msgspec
 
 from deployments.gateway import port
 from serving.errors import ServingError, invalid
+from serving.protocol.messages import LARGE_BODY
 
 _MAX_HEAD_BYTES = 64 << 10
 _STATUS_LINES = {
@@ -153,8 +154,10 @@ class Connection(port.Connection):
             b"keep-alive" if stays else b"close",
             len(body),
         )
+        body = b"" if request.method == b"HEAD" else body
         if not transport.is_closing():
-            transport.writelines((head,) if request.method == b"HEAD" else (head, body))
+            # One piece is written at once, which saves more than a small copy costs.
+            transport.writelines((head, body) if len(body) > LARGE_BODY else (head + body,))
         self._waiting.popleft()
         if not stays:
             self._waiting.clear()

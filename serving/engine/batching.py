@@ -23,8 +23,12 @@ def may_join(signature: Signature) -> bool:
 
 def count_rows(inputs: Tensors) -> int:
     """The size of the batch axis; 0 if the inputs have none in common."""
-    sizes = {tensor.shape[:1] for tensor in inputs.values()}
-    return sizes.pop()[0] if len(sizes) == 1 and () not in sizes else 0
+    rows = None
+    for tensor in inputs.values():
+        if not tensor.ndim or (rows is not None and rows != len(tensor)):
+            return 0
+        rows = len(tensor)
+    return rows or 0
 
 
 def pack(sizes: Sequence[int], settings: Batching) -> Iterator[list[Piece]]:

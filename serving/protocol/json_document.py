@@ -20,6 +20,10 @@ _NON_FINITE = re.compile(_STRING + rb"|(NaN|Inf(?:inity)?)", re.DOTALL)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
 # Below this many bytes for each JSON object, building Python lists is faster.
 BYTES_PER_BLOCK = 2048
+_WIDE = {"f": ("d", np.dtype("f8")), "i": ("i", np.dtype("i8")), "u": ("u", np.dtype("u8"))}
+# By skeleton, the shapes of bodies that were one array under one key. Clients repeat them.
+_shapes: dict[bytes, tuple[int, ...]] = {}
+_MAX_SHAPES, _MAX_SKELETON = 256, 16 << 10
 
 
 @dataclass(slots=True)
@@ -31,13 +35,12 @@ class Block:
 
     def numbers(self, kind: str) -> Tensor | None:
         """As float64, int64 or uint64 for the kinds f, i and u; None if a value is not one."""
+        code, dtype = _WIDE[kind]
         try:
-            buffer = self.node.as_buffer(of_type="d" if kind == "f" else kind)
+            values = np.frombuffer(self.node.as_buffer(of_type=code), dtype)
+            return values.reshape(self.shape)  # May fail: a skeleton cannot tell [] from [1].
         except (TypeError, ValueError, RuntimeError):
             return None
-        values = np.frombuffer(buffer, f"{kind}8")
-        # The skeleton cannot tell [] from [1].
-        return values.reshape(self.shape) if values.size == math.prod(self.shape) else None
 
 
 def parse(body: Buffer) -> dict[str, Any]:
@@ -85,10 +88,25 @@ def parse_large(body: Buffer) -> dict[str, Any] | None:
         root = simdjson.Parser().parse(body)
         if not isinstance(root, simdjson.Object):
             return None
-        document, skeleton = _Lifter(len(body)).lift(root, 0)
-    except (_Unsuited, ValueError, RuntimeError):
+        skeleton = _as_bytes(body).translate(None, _NOT_STRUCTURE)
+        if len(skeleton) <= _MAX_SKELETON and (shape := _shapes.get(skeleton)):
+            (key,) = root
+            return {key: Block(root[key], shape)}
+        document, implied = _Lifter(len(body)).lift(root, 0)
+    except (_Unsuited, KeyError, ValueError, RuntimeError):
         return None
-    return document if skeleton == bytes(body).translate(None, _NOT_STRUCTURE) else None
+    if implied != skeleton:
+        return None
+    match list(document.values()):
+        case [Block(shape=shape)] if len(skeleton) <= _MAX_SKELETON and len(_shapes) < _MAX_SHAPES:
+            _shapes[skeleton] = shape
+    return dict(document)
+
+
+def _as_bytes(body: Buffer) -> bytes:
+    """Without a copy, where it is a view of the whole."""
+    whole = body.obj if isinstance(body, memoryview) else body
+    return whole if type(whole) is bytes and len(whole) == len(body) else bytes(body)
 
 
 class _Lifter:
@@ -102,7 +120,8 @@ class _Lifter:
         if self.nodes_left < 0 or depth > 4:
             raise _Unsuited
         if isinstance(node, simdjson.Object):
-            if len(node) > 256:  # Each look-up by key is a linear search.
+            # Each look-up by key is a linear search, and reads the key only up to a NUL.
+            if len(node) > 256 or "\0" in "".join(node):
                 raise _Unsuited
             items = {key: self.lift(node[key], depth + 1) for key in node}
             skeleton = b",".join([b'""' + part for _, part in items.values()])

@@ -10,7 +10,7 @@ import orjson
 
 from serving.errors import invalid
 from serving.protocol.json_document import Block
-from serving.protocol.signature import BFLOAT16, MAX_RANK, STRING, Tensor, is_float
+from serving.protocol.signature import MAX_RANK, STRING, Tensor, is_float
 
 _NUMPY = orjson.OPT_SERIALIZE_NUMPY
 _LETTER_N = ord("n")
@@ -51,10 +51,10 @@ def to_bytes(value: Any) -> bytes:
 
 
 def decode(value: Any, dtype: np.dtype[Any]) -> Tensor:
-    if type(value) is list and dtype in _WIDE_FLOATS and _NUMBERS.issuperset(map(type, value)):
-        return np.array(value, dtype)
     if type(value) is Block:
         return _decode_block(value, dtype)
+    if type(value) is list and dtype in _WIDE_FLOATS and _NUMBERS.issuperset(map(type, value)):
+        return np.array(value, dtype)
     shape: list[int] = []
     if type(value) is list:
         shape.append(len(value))
@@ -97,7 +97,7 @@ def _leaves(values: list[Any], types: set[type], dtype: np.dtype[Any]) -> Tensor
 
 
 def _decode_block(block: Block, dtype: np.dtype[Any]) -> Tensor:
-    kind = "f" if dtype == BFLOAT16 else dtype.kind
+    kind = "f" if is_float(dtype) else dtype.kind
     if kind in "fiu" and (wide := block.numbers(kind)) is not None:
         narrow = wide.astype(dtype, copy=False)
         if kind == "f" or narrow is wide or (narrow == wide).all():

@@ -31,7 +31,8 @@ def decode(body: wire.Buffer, signatures: Signatures) -> tuple[Run, bool]:
     if by_row == ("inputs" in document):
         raise invalid('Send exactly one of "instances" and "inputs".')
     value = document["instances" if by_row else "inputs"]
-    if signature.sole_input and type(value) is list and value and type(value[0]) is not dict:
+    bare = type(value) is Block or (type(value) is list and value and type(value[0]) is not dict)
+    if bare and signature.sole_input:
         columns = {signature.sole_input: value}
     else:
         columns = _rows_to_columns(value, signature) if by_row else _columns(value, signature)
