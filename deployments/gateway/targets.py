@@ -91,8 +91,8 @@ class Targets:
             best.down_until = now + _DOWN_SECONDS
             return self.take(now, seconds_per_call)
         best.busy.append(lane)
-        # With more of a tiny model's, the gateway and the replica take turns, and do not overlap.
-        lane.most_calls = 16 if best.local and seconds_per_call < _TINY_SECONDS else 32
+        # A handle call is dear. On a socket, more would make the two ends take turns, not overlap.
+        lane.most_calls = 256 if not best.local else 16 if seconds_per_call < _TINY_SECONDS else 32
         if len(self._order) > 1:
             self._order.remove(best)
             self._order.append(best)

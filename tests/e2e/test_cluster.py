@@ -198,6 +198,32 @@ def test_a_call_that_writes_state_is_not_tried_again(cluster):
     assert cluster.predict("count", [0], "add").json() == {"predictions": [1.0]}
 
 
+def test_a_drained_node_hands_over_its_replicas(cluster):
+    cluster.add_worker(wait=False)
+    faulty(cluster.home / "small", 1)
+    small = {"name": "small", "base_path": cluster.home / "small", "model_platform": "faulty"}
+    cluster.deploy(cluster.table, small | {"isolation": "shared"})
+    while (old := cluster.wait_for_replicas("small", 1, 1)[0])["node"] == cluster.head.node_id:
+        os.kill(old["pid"], signal.SIGKILL)  # Ray places it anywhere, and a head does not drain.
+        until(lambda: old not in cluster.replicas("small", 1))
+    cluster.wait_for_replicas("t", 2, 2)
+
+    def nodes():
+        replicas = cluster.replicas("t", 2) + cluster.replicas("small", 1)
+        return {each["node"] for each in replicas}
+
+    with Traffic(cluster, "t", table=True), Traffic(cluster, "small", table=True) as traffic:
+        (cluster.home / "small/closed").touch()
+        cluster.drain(old["node"])
+        until(lambda: len(cluster.processes("tenserve-shared")) == 2)
+        traffic.sees(1, 300)
+        assert cluster.replicas("small", 1) == [old]
+        (cluster.home / "small/closed").unlink()
+        until(lambda: old["node"] not in nodes() and not psutil.pid_exists(old["pid"]))
+        traffic.sees(1)
+    assert cluster.version("small", 1)["shared"]
+
+
 def test_removing_the_app_leaves_no_orphan(cluster):
     cluster.deploy()
     until(lambda: not cluster.processes("ray::ServeReplica"))

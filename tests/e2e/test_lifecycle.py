@@ -8,6 +8,7 @@ import zipfile
 
 import grpc
 import numpy as np
+import psutil
 import pytest
 from tensorflow_serving.apis import model_management_pb2, model_service_pb2_grpc
 
@@ -55,7 +56,7 @@ def site(tmp_path_factory, relay):
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{relay.port}",
         "PYTHONPATH": str(install_plugin(folder)),
     }
-    with Site(folder, "--max_num_load_retries=0", "--load_timeout_seconds=40", env=env) as site:
+    with Site(folder, "--max_num_load_retries=0", "--load_timeout_seconds=30", env=env) as site:
         yield site.wait_until_open()
 
 
@@ -138,6 +139,19 @@ def test_a_bad_config_changes_nothing(site):
     assert b"tenserve_rejected_reloads_total 3" in site.get("/monitoring/prometheus/metrics").body
 
 
+def test_a_version_too_large_for_memory_is_refused(site):
+    base = write_table(site.folder / "large/1", 1)
+    site.serve("large", model_platform="lookup_table", isolation="shared")
+    site.wait_for("large", 1)
+    with Traffic(site, "large", table=True) as traffic:
+        write_table(base / "next", 2)
+        with (base / "next/weights").open("w") as sparse:
+            sparse.truncate(psutil.virtual_memory().total)
+        (base / "next").rename(base / "2")
+        until(lambda: "unload_first" in site.version("large", 2)["reason"])
+        traffic.sees(1)
+
+
 def test_s3_with_an_outage(site, relay, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{relay.port}")
     open_store("s3://bucket")[0].mkdir("bucket")
@@ -183,7 +197,7 @@ def test_loads_that_crash_or_never_end(site):
             for n in ("crash", "hang")
         ],
     )
-    for name, reason in (("crash", "process died"), ("hang", "still loading after 40 s")):
+    for name, reason in (("crash", "process died"), ("hang", "still loading after 30 s")):
         site.wait_for(name, 1)
         assert reason in site.version(name, 2)["reason"]
 
@@ -258,9 +272,10 @@ def test_the_reload_rpc_applies_whole_or_not_at_all(tmp_path):
                     reload(server, models, metadata)
                 assert (caught.value.code().name, text in caught.value.details()) == (code, True)
                 assert server.predict("b", [1]).status == 404
+            (write_table(b["base_path"] / "2", 2) / "2/table.npz").write_text("junk")  # Falls back.
             counter = "/tensorflow/cc/saved_model/load_attempt_count"
             reply = reload(server, [a | {"version_labels": {"x": 1}}, b], metric_names=[counter])
-            assert reply.metric[0].int64_value_increase == 1
+            assert reply.metric[0].int64_value_increase == 2
             assert (
                 server.predict("b", [1]).status == server.predict("a/labels/x", [1]).status == 200
             )

@@ -140,16 +140,30 @@ def test_nothing_outlives_a_kill_and_a_restart_works(tmp_path, table_flag):
     assert "its Ray died" in server.log()
 
 
+def test_a_gateway_that_serve_gave_up_on_is_started_again(tmp_path, table_flag):
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import gc, os\ngc.set_threshold = lambda *a: a[0] == 20_000 and os.stat('{tmp_path}/ok')"
+    )
+    with Server(tmp_path, table_flag, env={"PYTHONPATH": str(tmp_path)}) as server:
+        until(lambda: ".gateway-" in server.log())
+        (tmp_path / "ok").touch()
+        server.wait_for("t", 1)
+
+
 def test_the_images_entry_point_under_a_containers_conditions(exports):
-    """PID 1, no home, 64 MB of /dev/shm, a read-only model, and ports that open only when ready."""
-    if subprocess.run([program("unshare"), "-pfm", "true"], capture_output=True).returncode:
+    """User 1000, PID 1, no home, 64 MB of /dev/shm, a read-only model, and ports that wait."""
+    if subprocess.run(
+        [program("unshare"), "-pfm", "unshare", "-U", "true"], capture_output=True
+    ).returncode:
         pytest.skip("namespaces are not allowed")
     folder = Path(tempfile.mkdtemp())
     (folder / "models/half").mkdir(parents=True)
+    (folder / "token").write_text("secret")
     setup = (
-        "mount -t tmpfs -o size=64m tmpfs /dev/shm"
+        "mount -t tmpfs -o size=64m tmpfs /dev/shm && mount -t tmpfs tmpfs $TMPDIR"
         " && mount --bind -o ro $MODEL_BASE_PATH $MODEL_BASE_PATH"
-        f' && shift && exec {REPOSITORY}/docker-entrypoint.sh "$@"'
+        " && shift && exec unshare --map-user=1000 --map-group=1000"
+        f' {REPOSITORY}/docker-entrypoint.sh "$@"'
     )
     wrapper = "unshare", "-pfm", "--mount-proc", "--kill-child", "sh", "-c", setup, "sh"
     env = {
@@ -157,12 +171,14 @@ def test_the_images_entry_point_under_a_containers_conditions(exports):
         "MODEL_BASE_PATH": f"{folder}/models",
         "HOME": "/nonexistent",
         "TENSERVE_IMAGE": "1",
+        "TMPDIR": "/mnt",
         "PATH": f"{BIN}:{os.environ['PATH']}",
     }
     server = Server(
         folder,
         "--host=127.0.0.1",
         "--from_the_future=1",
+        "--admin_token_file=token",
         command=["unused"],
         wrapper=wrapper,
         env=env,
@@ -173,7 +189,8 @@ def test_the_images_entry_point_under_a_containers_conditions(exports):
         exports.publish(folder / "models/half/1", "affine", 1)
         assert server.wait_until_open().predict("half").json() == {"predictions": [2.0]}
         assert "Unknown flag --from_the_future" in server.log()
-        assert "--state_dir" in server.command("promote", "half", "--version=1").stderr
+        promote = "promote", "half", "--version=1", f"--token_file={folder}/token"
+        assert "--state_dir" in server.command(*promote).stderr
         psutil.Process(server.process.pid).children()[0].terminate()
         assert server.process.wait(60) == 0
     finally:

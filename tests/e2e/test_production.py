@@ -3,16 +3,19 @@
 import gzip
 import http.client
 import json
+import resource
 import socket
 import ssl
 import subprocess
 import time
 import urllib.parse
 import urllib.request
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
+import psutil
 import pytest
 import yaml
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -212,6 +215,37 @@ def test_size_limits_hold_after_gzip(server):
                 failure(grpc_predict, channel, "m", np.zeros(500_000, "f"), compression=compression)
                 == "RESOURCE_EXHAUSTED"
             )
+
+
+def test_requests_that_would_fill_memory_are_refused_under_a_cap(server):
+    pids = server.admin()["gateways"][0]["pid"], server.replicas("m", 1)[0]["pid"]
+    processes, unlimited = list(map(psutil.Process, pids)), resource.RLIM_INFINITY
+    packer = zlib.compressobj(wbits=31)
+    bomb = b"".join([packer.compress(bytes(1 << 20)) for _ in range(400)]) + packer.flush()
+    shaped = {"x": {"dtype": 1, "tensor_shape": {"dim": [{"size": 300_000_000}]}}}
+    huge = protos.PredictRequest(model_spec={"name": "m"}, inputs=shaped).SerializeToString()
+
+    def rest(body, headers=None):
+        return server.request("POST", "/v1/models/m:predict", body, headers).json()["error"]
+
+    try:
+        for process in processes:
+            process.rlimit(
+                psutil.RLIMIT_DATA, (process.memory_info().data + (200 << 20), unlimited)
+            )
+        assert "--max_request_bytes" in rest(bomb, {"Content-Encoding": "gzip"})
+        assert "--max_request_bytes" in rest(bytes(1 << 20) for _ in range(400))
+        assert "JSON Parse error" in rest(b'{"inputs":' + b"[" * 400_000 + b"]" * 400_000 + b"}")
+        assert "nested" in rest(b'{"inputs":' + b"[" * 500 + b"1" + b"]" * 500 + b"}")
+        with server.channel() as channel:
+            call = channel.unary_unary("/tensorflow.serving.PredictionService/Predict")
+            for body, flag in ((huge, "--max_tensor_bytes"), (bytes(400 << 20), "--max_request_b")):
+                with pytest.raises(grpc.RpcError, match=flag):
+                    call(body, timeout=20)
+        assert server.predict("m").status == 200
+    finally:
+        for process in processes:
+            process.rlimit(psutil.RLIMIT_DATA, (unlimited, unlimited))
 
 
 HEAD = b"POST /v1/models/count:predict HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n"

@@ -1,9 +1,12 @@
 """Seeded faults under load. Every answer is checked against the version that it names."""
 
+import json
 import os
 import random
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
@@ -14,7 +17,7 @@ import psutil
 from serving.sources.storage import open_store
 from tests.support import stores
 from tests.support.models import write_table
-from tests.support.server import Server, Traffic, until, write_config
+from tests.support.server import REPOSITORY, Server, Traffic, until, write_config
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", 60))
 DATA = "variables/variables.data-00000-of-00001"
@@ -120,7 +123,16 @@ class Chaos:
             "threads": sum(map(psutil.Process.num_threads, processes)),
             "files": len(files),
             "disk MB": sum(path.stat().st_size for path in files) >> 20,
-        }
+        } | self.ray_records()
+
+    def ray_records(self):
+        raylet = next(each for each in self.server.processes() if each.name() == "raylet")
+        (address,) = (
+            a.partition("=")[2] for a in raylet.cmdline() if a.startswith("--gcs-address")
+        )
+        command = sys.executable, "-m", "tests.support.ray_records", address
+        printed = subprocess.check_output(command, env=raylet.environ(), cwd=REPOSITORY, timeout=90)
+        return json.loads(printed.splitlines()[-1])
 
 
 def test_soak(tmp_path, exports, monkeypatch):
@@ -157,5 +169,7 @@ def test_soak(tmp_path, exports, monkeypatch):
     assert swaps >= SECONDS / 12
     for name in ("memory MB", "descriptors", "threads"):
         assert held[1][name] < 1.15 * held[0][name], name
-    assert held[1]["files"] < 400
-    assert held[1]["disk MB"] < 110
+    # These fill up to a bound first: trimmed logs, and Ray's last 20 dead actors and workers.
+    bounds = {"files": 400, "disk MB": 110, "actors": 35, "workers": 40}
+    for name, most in (bounds | {"apps": 7, "classes": 12, "controller": 35}).items():
+        assert held[1][name] <= most, name

@@ -48,6 +48,12 @@ class Cluster(Client):
     def add_worker(self, **resources):
         return self.nodes.add_node(**{"num_cpus": 4} | resources)
 
+    def drain(self, node):
+        """As a cloud's notice of preemption does."""
+        why = "--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=test"
+        where = f"--address={self.nodes.address}", f"--node-id={node}"
+        subprocess.run([BIN / "ray", "drain-node", *why, *where], check=True)
+
     def serve(self, *arguments):
         address = "--address", f"http://127.0.0.1:{self._dashboard}"
         return subprocess.run(

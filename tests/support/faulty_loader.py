@@ -1,7 +1,8 @@
-"""A lookup table that does what the file `fault` beside it says."""
+"""A lookup table that does what the file `fault` beside it says. Its load waits for `../closed`."""
 
 import os
 import threading
+import time
 
 from serving.loaders.lookup_table import LookupTableLoader
 
@@ -13,6 +14,8 @@ class FaultyLoader(LookupTableLoader):
             os.abort()
         if fault == "hang":
             threading.Event().wait()
+        while (path.parent / "closed").exists():
+            time.sleep(0.05)
         table = super().load(path, options)
         run = table.run
 
