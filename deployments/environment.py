@@ -11,8 +11,6 @@ RUN_FOLDER = "TENSERVE_RUN_FOLDER"
 
 # Read when a process imports Ray Serve or TensorFlow, so they are set from outside.
 WORKER_SETTINGS = {
-    # Without huge pages, a 30 MB body spends a third of its time in page faults.
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),

@@ -23,6 +23,6 @@ def prepare() -> None:
         ray_private.bind_handles_to_loopback()
 
 
-def connect(deployment: str, app: str, **options: Any) -> DeploymentHandle[Any]:
+def connect(deployment: str, app: str) -> DeploymentHandle[Any]:
     """Does not wait for Serve's controller, which may be away."""
-    return ray_private.unchecked_handle(deployment, app).options(**options)
+    return ray_private.unchecked_handle(deployment, app)

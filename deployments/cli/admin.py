@@ -7,7 +7,7 @@ import time
 import urllib.error
 import urllib.request
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -33,11 +33,10 @@ def _send(args: Namespace, path: str, body: bytes | None = None) -> Any:
     request = urllib.request.Request(args.url.rstrip("/") + path, body)
     if token := _token(args):
         request.add_unredirected_header("Authorization", f"Bearer {token}")
+    # A proxy from the environment would be shown the token.
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        # A proxy from the environment would be shown the token.
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            request, timeout=60
-        ) as reply:
+        with direct.open(request, timeout=60) as reply:
             return json.load(reply)
     except urllib.error.HTTPError as error:
         is_json = error.headers.get_content_type() == "application/json"
@@ -69,46 +68,32 @@ def _table(rows: Sequence[Sequence[object]]) -> None:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
+def _version_row(model: dict[str, Any], each: dict[str, Any]) -> list[object]:
+    labels = ",".join(label for label, v in model["labels"].items() if v == each["version"])
+    share, replicas = f"{each['share']:.0%}" if each["share"] else "", len(each["replicas"])
+    memory = f"{each['memory_bytes'] / 1e6:.0f} MB{' shared' * each['shared']}" if replicas else ""
+    return [each["version"], each["state"], share, labels, replicas, memory, each["reason"]]
+
+
+def _notes(model: dict[str, Any]) -> Iterator[str]:
+    yield from model["warnings"]
+    for key in model["overrides"]:
+        yield f"an operator's decision overrides {key} in the config"
+    if trial := model["rollout"]:
+        yield f"version {trial['version']} is in {trial['stage']}"
+
+
 def _show(args: Namespace, document: dict[str, Any]) -> None:
     if args.json:
         print(json.dumps(document, indent=2))
         return
-    rows: list[list[object]] = [
-        ["MODEL", "VERSION", "STATE", "SHARE", "LABELS", "REPLICAS", "MEMORY", "WHY"]
-    ]
-    notes = document["warnings"] if "models" in document else []
+    rows, notes = [], document["warnings"] if "models" in document else []
     for model in document.get("models", [document]):
-        name = model["name"]
-        for each in model["versions"]:
-            labels = ",".join(label for label, v in model["labels"].items() if v == each["version"])
-            memory = (
-                f"{each['memory_bytes'] / 1e6:.0f} MB{' shared' * each['shared']}"
-                if each["replicas"]
-                else ""
-            )
-            share = f"{each['share']:.0%}" if each["share"] else ""
-            rows.append(
-                [
-                    name,
-                    each["version"],
-                    each["state"],
-                    share,
-                    labels,
-                    len(each["replicas"]),
-                    memory,
-                    each["reason"],
-                ]
-            )
+        rows += [[model["name"], *_version_row(model, each)] for each in model["versions"]]
         if not model["versions"]:
-            rows.append([name, *["-"] * 6, "no version found"])
-        notes += [f"{name}: {text}" for text in model["warnings"]]
-        notes += [
-            f"{name}: an operator's decision overrides {key} in the config"
-            for key in model["overrides"]
-        ]
-        if trial := model["rollout"]:
-            notes.append(f"{name}: version {trial['version']} is in {trial['stage']}")
-    _table(rows)
+            rows.append([model["name"], *["-"] * 6, "no version found"])
+        notes += [f"{model['name']}: {note}" for note in _notes(model)]
+    _table([("MODEL", "VERSION", "STATE", "SHARE", "LABELS", "REPLICAS", "MEMORY", "WHY"), *rows])
     for note in notes:
         print(printable(note))
 

@@ -29,6 +29,8 @@ _DEFAULTS = {
     "RAY_maximum_gcs_dead_worker_cached_count": "20",
     "RAY_ROTATION_MAX_BYTES": str(5 << 20),
     "RAY_ROTATION_BACKUP_COUNT": "1",
+    # Without huge pages, a 30 MB body spends a third of its time in page faults.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     "OPENBLAS_NUM_THREADS": "1",
     "TF_CPP_MIN_LOG_LEVEL": "2",  # Below that, a failing op logs the data that it failed on.
 }

@@ -39,10 +39,8 @@ def check(args: Namespace) -> int:
 
 def _check_model(config: ModelConfig, options: LoadOptions) -> bool:
     record = Record(FORMAT)
-    model, scanner = (
-        Model(config, options, record),
-        Scanner(config.base_path, config.model_platform, options),
-    )
+    model = Model(config, options, record)
+    scanner = Scanner(config.base_path, config.model_platform, options)
     model.listing = scanner.scan(0, ())
     while True:  # `latest` looks further down each time it finds a broken version.
         aspired = policy.aspire(model, record, (), time.time())
@@ -56,10 +54,8 @@ def _check_model(config: ModelConfig, options: LoadOptions) -> bool:
     for version in whole:
         why = [f"policy {next(iter(chosen))}"] * (version in aspired.by_policy)
         lines.append(f"  version {version}: {', '.join(why + explain.reasons(model, version))}")
-    if own := config.model_dump_json(exclude_unset=True, include=model_file.OWN_SETTINGS).strip(
-        "{}"
-    ):
-        lines.append(f"  settings: {own}")
+    if own := config.model_fields_set & model_file.OWN_SETTINGS:
+        lines.append(f"  settings: {config.model_dump_json(exclude_unset=True, include=own)}")
     lines += [f"  warning: {text}" for text in explain.warnings(model, Fleet(""), 0)]
     print(*map(printable, lines), sep="\n")
     return bool(whole)

@@ -51,9 +51,8 @@ def supervise(
     adopt_orphans = ctypes.CDLL(None).prctl
     adopt_orphans(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     for number in _STOP_SIGNALS:
-        if (
-            signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP
-        ):  # As nohup sets it.
+        under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        if not under_nohup:
             signal.signal(number, lambda *_: os.write(writing, b"."))
     child = os.fork()
     if not child:

@@ -101,7 +101,7 @@ class Experiments:
         call.flags |= JUDGE
         shares = {route.version: 1 - experiment.share, experiment.route.version: experiment.share}
         shares = {version: share for version, share in shares.items() if share}
-        chosen = key is not None and experiment.share and pick(shares, key or b"") != route.version
+        chosen = key is not None and pick(shares, key) != route.version
         if chosen and self._dispatchers[experiment.route.instance].targets.any_up(monotonic()):
             return await self._canary(experiment, route, call, deadline)
         reply = await serving.submit(call, monotonic(), deadline)

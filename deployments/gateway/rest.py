@@ -129,10 +129,8 @@ class Rest:
         except ServingError as error:
             router.metrics.failed(router.label(spec), None, None, error.code)
             raise
-        call, key = (
-            Call(0, REST_METHODS[action], 0, 0.0, memoryview(body)),
-            request.headers.get(b"x-routing-key", b""),
-        )
+        call = Call(0, REST_METHODS[action], 0, 0.0, memoryview(body))
+        key = request.headers.get(b"x-routing-key", b"")
         reply = await router.submit(spec, call, key, monotonic(), request.started + self._timeout)
         return await self._recover(request, spec, call, reply)
 

@@ -87,10 +87,8 @@ class Router:
             self._direct[spec] = self.dispatchers[route.instance]
         if model.logging and random.random() < model.logging.sampling_config.sampling_rate:
             call.flags |= LOG
-        if (model.experiment or model.remember_calls) and route.version in (
-            model.default,
-            *model.shares,
-        ):
+        serving = route.version == model.default or route.version in model.shares
+        if serving and (model.experiment or model.remember_calls):
             free = spec.version is None and spec.label is None
             reply = await self._experiments.run(
                 spec.name, model, route, call, key if free else None, deadline

@@ -137,7 +137,10 @@ class Replica:
         """Returns whether this replica is to replace one that still runs."""
         known = {*self._loaded, *self._loading, *self._failures}
         report = ReplicaReport(
-            *(self._host.name, self._address, frozenset(self._begun), frozenset(self._loaded)),
+            host=self._host.name,
+            address=self._address,
+            loading=frozenset(self._begun),
+            loaded=frozenset(self._loaded),
             infos={key: self._loaded[key].info for key in self._unreported & self._loaded.keys()},
             failures=dict(self._failures),
             crashed=self._crashed,

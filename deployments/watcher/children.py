@@ -1,7 +1,6 @@
 """Makes Serve run the watcher's child apps: one for each host, and one for each gateway."""
 
 import hashlib
-import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,7 +11,6 @@ import ray
 from ray import serve
 
 from deployments import ray_private, worker
-from deployments.environment import RUN_FOLDER, WORKER_SETTINGS
 from deployments.gateway.deployment import Gateway
 from deployments.replica.deployment import Replica
 from serving.config.settings import Listener, Settings
@@ -40,13 +38,8 @@ class Observed:
 
 
 def _actor_options(**options: Any) -> dict[str, Any]:
-    given = {key: value for key, value in options.items() if value}
-    if RUN_FOLDER in os.environ:
-        return {"num_cpus": 0, **given}
-    # A child that names its own runtime_env loses its parent's, so this repeats it.
-    inherited = dict(ray.get_runtime_context().runtime_env)
-    variables = inherited.get("env_vars", {}) | WORKER_SETTINGS
-    return {"num_cpus": 0, **given, "runtime_env": inherited | {"env_vars": variables}}
+    """A child that names no runtime_env gets the watcher's."""
+    return {"num_cpus": 0} | {key: value for key, value in options.items() if value}
 
 
 def host_child(app: str, host: Host, settings: Settings) -> Child:

@@ -17,7 +17,6 @@ from deployments.watcher.pollers import MODELS_PER_RECHECK, POLL_DEADLINE_SECOND
 from deployments.watcher.telemetry import Log, Traffic
 from serving.errors import Code, ServingError, describe
 from serving.lifecycle import decisions
-from serving.lifecycle.manager import Line
 from serving.lifecycle.record import Record
 from serving.lifecycle.state import Listing, Phase
 from serving.lifecycle.table import Table
@@ -32,7 +31,7 @@ _GATEWAY_LINGER_SECONDS = 20.0
 class Control:
     def __init__(self, app: str, state: Memory, apps: Children, log: Log) -> None:
         self._app, self._memory, self._children, self._log = app, state, apps, log
-        self.manager, self.traffic = state.manager, Traffic()
+        self.manager, self._journal, self.traffic = state.manager, state.manager.journal, Traffic()
         self.table: Table = self.manager.table  # Remembered already, so safe to show.
         self.pollers: dict[str, Poller] = {}
         self.head = ray.get_runtime_context().get_node_id()
@@ -83,9 +82,8 @@ class Control:
             last = now
             await self._tick(now)
             self._ticks += 1
-            await asyncio.sleep(
-                min(0.02 + 3 * (time.time() - now), _TICK_SECONDS)
-            )  # Gather a burst.
+            took = time.time() - now
+            await asyncio.sleep(min(0.02 + 3 * took, _TICK_SECONDS))  # Gathers a burst of reports.
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._wake.wait(), _TICK_SECONDS)
 
@@ -93,18 +91,15 @@ class Control:
         manager = self.manager
         if manager.tick(now):
             self.traffic.note_defaults(manager, now)
-        self._log.add(manager.lines)
-        manager.lines.clear()
+        self._log.add(self._journal.lines)
+        self._journal.lines.clear()
         self._update_pollers(now)
-        for name in manager.to_save - self._saving.keys():
-            manager.to_save.discard(name)
+        for name in self._journal.to_save - self._saving.keys():
+            self._journal.to_save.discard(name)
             self._saving[name] = asyncio.create_task(self._save(name))
         wanted, table = self._wanted_apps(now), manager.table
-        shape = (
-            table.serial,
-            manager.generation,
-            {name: child.replicas for name, child in wanted.items()},
-        )
+        counts = {name: child.replicas for name, child in wanted.items()}
+        shape = table.serial, manager.generation, counts
         if shape != self._remembered:
             # Before anyone acts on it, so that the next watcher knows of whatever was done.
             await asyncio.to_thread(memory.store, self._app, pickle.dumps(self._memory))
@@ -132,13 +127,13 @@ class Control:
             if not model.removed and name not in self.pollers:
                 args = model.config, model.options, manager.settings.config
                 self.pollers[name] = Poller(*args, manager.interest(name), self._told)
-        for name in (manager.stepped | manager.to_scan) & self.pollers.keys():
+        for name in (manager.stepped | self._journal.to_scan) & self.pollers.keys():
             poller = self.pollers[name]
             poller.interest = manager.interest(name)
             poller.recheck_every = 1 + len(self.pollers) // MODELS_PER_RECHECK
-            if name in manager.to_scan:
+            if name in self._journal.to_scan:
                 poller.poke()
-        manager.to_scan.clear()
+        self._journal.to_scan.clear()
 
     def _told(self, poller: Poller, listing: Listing, record: Record | None) -> None:
         def hear() -> None:
@@ -163,13 +158,13 @@ class Control:
                 if (model := self.manager.models.get(name)) and model.record:
                     await self._write(name, copy.deepcopy(model.record))
         except ServingError as error:
-            self._log.add([Line(logging.ERROR, f"{name}: {error}", {"model": name})])
+            self._journal.say_of_model(name, str(error), logging.ERROR)
             await asyncio.sleep(10)
-            self.manager.to_save.add(name)
+            self._journal.to_save.add(name)
         del self._saving[name]
 
     def is_saved(self) -> bool:
-        return not (self._saving or self.manager.to_save)
+        return not (self._saving or self._journal.to_save)
 
     async def decide(self, name: str, decision: decisions.Decision) -> None:
         """Stored first, so that nothing is done that a restart would forget."""
@@ -181,9 +176,7 @@ class Control:
             decisions.apply(model, draft, decision, now)
             await self._write(name, draft)
             model.record = draft
-            self._log.add(
-                [Line(logging.INFO, f"{name}: {draft.history[-1].what}", {"model": name})]
-            )
+            self._journal.say_of_model(name, draft.history[-1].what)
             self.manager.touch(name)
         await self.settled()
 
@@ -222,14 +215,12 @@ class Control:
                 await asyncio.to_thread(self._children.deploy, self._wanted)
                 seen = await asyncio.to_thread(self._children.observe)
             except Exception as error:
-                self._log.add(
-                    [Line(logging.WARNING, f"Serve's controller is away: {describe(error)}", {})]
-                )
+                self._journal.say(f"Serve's controller is away: {describe(error)}", logging.WARNING)
                 await asyncio.sleep(2)
                 continue
             self._alive = seen.nodes
             for name in filter(self._children.is_gateway, seen.crashed):
-                self._log.add([Line(logging.ERROR, f"{name}: {seen.crashed[name]}", {})])
+                self._journal.say(f"{name}: {seen.crashed[name]}", logging.ERROR)
                 self._children.start_afresh(name)
             manager.hear_cluster(seen.apps, seen.crashed, seen.gpus, time.time())
             instances = (

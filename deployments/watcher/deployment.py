@@ -24,7 +24,8 @@ from serving.errors import Code, ServingError, unusable
 from serving.lifecycle import explain
 from serving.lifecycle.decisions import Decision
 from serving.lifecycle.fleet import Fleet
-from serving.lifecycle.manager import Line, Manager
+from serving.lifecycle.journal import Line
+from serving.lifecycle.manager import Manager
 from serving.lifecycle.state import Model, Orders, ReplicaReport
 from serving.lifecycle.table import GatewayReport, Table
 
@@ -201,11 +202,12 @@ class Watcher:
     async def reload(self, models: Sequence[ModelConfig], trusted: bool) -> dict[str, int]:
         """Returns how much each load counter rose."""
         manager = self._manager
-        attempts, micros = manager.loads.total(), manager.load_micros.total()
+        attempts, micros = manager.journal.loads.total(), manager.journal.load_micros.total()
         await self._reloads.push(models, trusted)
         return {
-            "/tensorflow/cc/saved_model/load_attempt_count": manager.loads.total() - attempts,
-            "/tensorflow/cc/saved_model/load_latency": manager.load_micros.total() - micros,
+            "/tensorflow/cc/saved_model/load_attempt_count": manager.journal.loads.total()
+            - attempts,
+            "/tensorflow/cc/saved_model/load_latency": manager.journal.load_micros.total() - micros,
         }
 
     async def metrics(self) -> bytes:

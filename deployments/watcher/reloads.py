@@ -9,7 +9,6 @@ from serving.config import model_file, reload_rules
 from serving.config.models import ModelConfig
 from serving.config.settings import read_models
 from serving.errors import Code, ServingError
-from serving.lifecycle.manager import Line
 from serving.lifecycle.state import Model
 
 _LISTING_SECONDS = 45.0
@@ -19,12 +18,10 @@ class Reloads:
     def __init__(self, memory: Memory, settled: Callable[[], Awaitable[None]]) -> None:
         """`settled` returns when the gateways route by the present state."""
         self._memory, self._manager, self._settled = memory, memory.manager, settled
+        self._journal = memory.manager.journal
         self._one_at_a_time = asyncio.Lock()
         self.problem = ""
         self.rejected = 0
-
-    def _say(self, level: int, text: str) -> None:
-        self._manager.lines.append(Line(level, text, {}))
 
     async def poll_file(self) -> None:
         config, last = self._manager.settings.config, None
@@ -39,7 +36,7 @@ class Reloads:
             except ServingError as error:
                 if self.problem != (problem := f"The config was not applied: {error}"):
                     self.problem, self.rejected = problem, self.rejected + 1
-                    self._say(logging.ERROR, problem)
+                    self._journal.say(problem, logging.ERROR)
 
     async def _apply_read(self, models: tuple[ModelConfig, ...], read_twice: bool) -> None:
         current = self._manager.configs()
@@ -48,7 +45,7 @@ class Reloads:
         if not same and (read_twice or model_file.only_adds(current, models)):
             self._manager.configure(models)
             self._memory.configured = models
-            self._say(logging.INFO, "Applied the changed config file.")
+            self._journal.say("Applied the changed config file.")
             await self._settled()
 
     async def push(self, models: Sequence[ModelConfig], trusted: bool) -> None:
@@ -68,11 +65,11 @@ class Reloads:
             except BaseException as error:
                 manager.configure(current)
                 self.rejected += 1
-                self._say(logging.ERROR, f"A reload was refused: {error}")
+                self._journal.say(f"A reload was refused: {error}", logging.ERROR)
                 await self._settled()
                 raise
             manager.configure(models)
-            self._say(logging.INFO, "Applied a reload.")
+            self._journal.say("Applied a reload.")
             await self._settled()
 
     async def _wait_for(self, models: list[Model]) -> None:
@@ -84,9 +81,8 @@ class Reloads:
                 await self._settled()  # The next plan may fall back to an older version.
             for model in waiting:
                 late = clock() - started > (patience if model.listing.folders else _LISTING_SECONDS)
-                if why := _failure(model) or (
-                    late and " ".join(["it timed out.", *model.warnings])
-                ):
+                timed_out = " ".join(["it timed out.", *model.warnings]) if late else ""
+                if why := _failure(model) or timed_out:
                     raise ServingError(Code.UNKNOWN, f"{model.config.name} did not load: {why}")
             await asyncio.sleep(0.05)
 

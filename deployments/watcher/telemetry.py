@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from serving.lifecycle import explain
-from serving.lifecycle.manager import Line, Manager
+from serving.lifecycle.journal import Line
+from serving.lifecycle.manager import Manager
 from serving.lifecycle.record import Tally, quantile
 from serving.metrics import Histogram, Numbers, render
 
@@ -50,9 +51,8 @@ class Traffic:
     def add(self, traffic: Mapping[tuple[str, int], Tally], now: float) -> None:
         slot = int(now // POINT_SECONDS)
         for (model, version), tally in traffic.items():
-            self._points.setdefault(slot, {}).setdefault(model, {}).setdefault(
-                version, Tally()
-            ).add(tally)
+            versions = self._points.setdefault(slot, {}).setdefault(model, {})
+            versions.setdefault(version, Tally()).add(tally)
         self._points = {at: point for at, point in self._points.items() if at > slot - POINTS}
 
     def note_defaults(self, manager: Manager, now: float) -> None:
@@ -87,8 +87,8 @@ def metrics(
     latency = Numbers(
         ":tensorflow:cc:saved_model:load_latency", "Microseconds spent loading.", "model_path"
     )
-    attempts.series = dict(manager.loads.items())
-    latency.series = {(path,): micros for path, micros in manager.load_micros.items()}
+    attempts.series = dict(manager.journal.loads.items())
+    latency.series = {(path,): micros for path, micros in manager.journal.load_micros.items()}
     warmup = Histogram(
         ":tensorflow:serving:model_warmup_latency",
         "Microseconds spent warming.",

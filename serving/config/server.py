@@ -68,7 +68,7 @@ class ServerConfig(Section):
     rest_api_port: int = flag(8501, "REST port. 0 is off.", ge=0, le=65535)
     grpc_socket_path: str = path("Also serve gRPC on this Unix socket.")
     grpc_channel_arguments: Words = flag(
-        (), "`key=value` pairs: message sizes, connection age, idle time and streams."
+        (), "`key=value` pairs: message sizes, connection age, idle time, keepalive and streams."
     )
     rest_api_timeout_in_ms: int = flag(30_000, "Deadline of a REST call. 0 or less is none.")
     rest_api_enable_cors_support: bool = flag(False, "Let pages of any origin call `/v1/`.")
@@ -100,7 +100,7 @@ class ServerConfig(Section):
     max_queued_bytes: int = flag(
         1024 * MIB, "Bytes that may wait for one version at one gateway.", gt=0
     )
-    idle_timeout_seconds: float = flag(120, "Idle REST connections are closed after this.", gt=0)
+    idle_timeout_seconds: float = flag(120, "Idle connections are closed after this.", gt=0)
     read_timeout_seconds: float = flag(30, "A request that stalls this long is dropped.", gt=0)
     shutdown_timeout_seconds: float = flag(
         25, "How long accepted calls get to finish at shutdown.", ge=0

@@ -18,10 +18,14 @@ from serving.sources.storage import read_small_file
 T = TypeVar("T")
 METRICS_PATH = "/monitoring/prometheus/metrics"
 _CHANNEL_ARGUMENTS = (
-    *("grpc.max_receive_message_length", "grpc.max_send_message_length"),
-    *("grpc.max_concurrent_streams", "grpc.max_connection_idle_ms"),
-    *("grpc.max_connection_age_ms", "grpc.max_connection_age_grace_ms"),
-    *("grpc.keepalive_time_ms", "grpc.keepalive_timeout_ms"),
+    "grpc.max_receive_message_length",
+    "grpc.max_send_message_length",
+    "grpc.max_concurrent_streams",
+    "grpc.max_connection_idle_ms",
+    "grpc.max_connection_age_ms",
+    "grpc.max_connection_age_grace_ms",
+    "grpc.keepalive_time_ms",
+    "grpc.keepalive_timeout_ms",
 )
 
 
@@ -47,10 +51,22 @@ class Listener:
 
 
 _LISTENER_FIELDS = (
-    *("host", "port", "rest_api_port", "grpc_socket_path", "rest_api_timeout_in_ms"),
-    *("rest_api_enable_cors_support", "wait_for_models", "max_request_bytes", "access_log"),
-    *("max_queued_requests", "max_queued_bytes", "idle_timeout_seconds", "read_timeout_seconds"),
-    *("shutdown_timeout_seconds", "local_lane", "admin_token_file"),
+    "host",
+    "port",
+    "rest_api_port",
+    "grpc_socket_path",
+    "rest_api_timeout_in_ms",
+    "rest_api_enable_cors_support",
+    "wait_for_models",
+    "max_request_bytes",
+    "access_log",
+    "max_queued_requests",
+    "max_queued_bytes",
+    "idle_timeout_seconds",
+    "read_timeout_seconds",
+    "shutdown_timeout_seconds",
+    "local_lane",
+    "admin_token_file",
 )
 
 

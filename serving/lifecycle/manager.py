@@ -1,41 +1,24 @@
 """Holds every model's state. Reports go in; hosts to run and a routing table come out."""
 
 import logging
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from serving.config.models import ModelConfig
 from serving.config.settings import Settings
 from serving.errors import Code, redact, unusable
 from serving.lifecycle import capacity, decisions, explain, rollout, routes
 from serving.lifecycle.fleet import Fleet
+from serving.lifecycle.journal import Journal
+from serving.lifecycle.phases import Phases, recycle
 from serving.lifecycle.reconcile import reconcile
-from serving.lifecycle.record import Evidence, Record
-from serving.lifecycle.state import (
-    Failure,
-    Host,
-    Instance,
-    Listing,
-    Model,
-    Orders,
-    Phase,
-    ReplicaReport,
-    Spec,
-)
+from serving.lifecycle.record import Record
+from serving.lifecycle.state import Host, Instance, Listing, Model, Orders, Phase, ReplicaReport
 from serving.lifecycle.table import GatewayReport, Table
 
-MAX_DRAIN_SECONDS = 600.0
 MAX_ENDED = 20
 # With more suspects than this for one crash, only a second crash moves one out.
 FEW_SUSPECTS = 3
-
-
-class Line(NamedTuple):
-    level: int
-    text: str
-    fields: dict[str, object]
 
 
 @dataclass
@@ -45,15 +28,9 @@ class Manager:
     models: dict[str, Model] = field(default_factory=dict)
     on_trial: set[str] = field(default_factory=set)  # Loaded for a reload that is not accepted yet.
     table: Table = field(default_factory=Table)
-    loads: Counter[tuple[str, str]] = field(default_factory=Counter)  # By path and outcome.
-    load_micros: Counter[str] = field(default_factory=Counter)
-    # Work for the caller, who empties them.
-    lines: list[Line] = field(default_factory=list)
-    to_scan: set[str] = field(default_factory=set)
-    to_save: set[str] = field(default_factory=set)
+    journal: Journal = field(default_factory=Journal)
     stepped: set[str] = field(default_factory=set)  # The models that the last tick looked at.
     generation: int = 0  # Rises with changes that the routing table may not show.
-    _dirty: set[str] = field(default_factory=set)
 
     def configs(self) -> tuple[ModelConfig, ...]:
         return tuple(
@@ -83,14 +60,14 @@ class Manager:
                 model.record = None
             if model.removed or model.config.base_path != config.base_path:
                 model.listing, model.failures = Listing(), {}
-                self.to_scan.add(name)
+                self.journal.to_scan.add(name)
             model.config, model.options = config, options
         for name, model in self.models.items():
             model.removed = name not in wanted
-        self._dirty |= self.models.keys()
+        self.journal.to_step |= self.models.keys()
 
     def touch(self, name: str) -> None:
-        self._dirty.add(name)
+        self.journal.to_step.add(name)
 
     def hear_listing(
         self, name: str, base_path: str, listing: Listing, record: Record | None
@@ -108,11 +85,9 @@ class Manager:
         if host is None:
             return
         changed = self.fleet.hear_replica(host, report, now)
-        grown = (
-            report.memory - host.settled_memory > self.settings.config.shared_replica_growth_bytes
-        )
-        if host.shared and host.most_loaded and grown and not host.closed:
-            self._recycle(host, "its memory has grown")
+        most = host.settled_memory + self.settings.config.shared_replica_growth_bytes
+        if host.shared and host.most_loaded and report.memory > most and not host.closed:
+            recycle(host, self.journal, "its memory has grown")
         for model, instance in self._held(host):
             if changed:
                 instance.progress_at = now
@@ -121,11 +96,9 @@ class Manager:
                 instance.began = now
             instance.info = instance.info or report.infos.get(instance.id)
             if instance.id in report.crashed:
-                self._isolate(model, instance, now)
-            elif instance.id in report.failures and (
-                instance.phase is not Phase.READY or not self.fleet.holders(instance)
-            ):
-                self.fail(model, instance, *report.failures[instance.id], now)
+                self._phases(model, now).isolate(instance)
+            elif instance.id in report.failures and not self._is_served(instance):
+                self._phases(model, now).fail(instance, *report.failures[instance.id])
 
     def orders(self, report: ReplicaReport, known: set[str]) -> Orders:
         """`known` has the instances that the replica has been told to load before."""
@@ -144,12 +117,12 @@ class Manager:
     ) -> None:
         """`crashed` has the hosts that Serve gave up on starting, and why."""
         if gpus != self.fleet.gpus:
-            self._dirty |= self.models.keys()
+            self.journal.to_step |= self.models.keys()
         self.fleet.apps, self.fleet.gpus = apps, gpus
         for name in crashed.keys() & self.fleet.hosts.keys():
             for model, instance in self._held(self.fleet.hosts[name]):
                 if not self.fleet.holders(instance):
-                    self.fail(model, instance, Code.INTERNAL, crashed[name], now)
+                    self._phases(model, now).fail(instance, Code.INTERNAL, crashed[name])
 
     def hear_gateway(self, report: GatewayReport, now: float) -> None:
         self.fleet.gateways[report.name] = now, report
@@ -161,81 +134,29 @@ class Manager:
                 if instance.id in report.lost and host and host.shared:
                     instance.strikes += 1
                     if len(report.lost) <= FEW_SUSPECTS or instance.strikes > 1:
-                        self._isolate(model, instance, now)
-            trial = model.record and model.record.trial
+                        self._phases(model, now).isolate(instance)
             for (instance_id, stage), evidence in report.evidence.items():
-                if (
-                    trial
-                    and model.candidate
-                    and (instance_id, stage) == (model.candidate.id, trial.stage)
-                ):
-                    trial.evidence[-1].add(evidence)
-                elif model.config.shadow and instance_id in model.instances:
-                    if not model.shadowed or model.shadowed[0] != instance_id:
-                        model.shadowed = instance_id, Evidence()
-                    model.shadowed[1].add(evidence)
+                rollout.add_evidence(model, instance_id, stage, evidence)
+
+    def _is_served(self, instance: Instance) -> bool:
+        return instance.phase is Phase.READY and bool(self.fleet.holders(instance))
+
+    def _phases(self, model: Model, now: float) -> Phases:
+        return Phases(model, self.fleet, self.journal, self.settings.config, now)
 
     def _held(self, host: Host) -> list[tuple[Model, Instance]]:
         models = {key: self.models[spec.model] for key, spec in host.specs.items()}
         return [(model, model.instances[key]) for key, model in models.items()]
 
-    def _recycle(self, host: Host, why: str) -> None:
-        host.closed = True
-        self.lines.append(Line(logging.WARNING, f"Replacing a shared replica: {why}", {}))
-        for model, instance in self._held(host):
-            instance.stale = True
-            self.touch(model.config.name)
-
-    def _isolate(self, model: Model, instance: Instance, now: float) -> None:
-        if instance.spec.version not in model.isolated:
-            self.say(
-                instance.spec,
-                "may have crashed a shared replica, and moves to its own",
-                logging.WARNING,
-            )
-        model.isolated.add(instance.spec.version)
-        instance.stale = True
-        if instance.phase in (Phase.LOADING, Phase.LOADED):
-            self._stop(instance, now)
-        self.touch(model.config.name)
-
-    def say(self, spec: Spec, text: str, level: int = logging.INFO) -> None:
-        fields = {"model": spec.model, "version": spec.version}
-        self.lines.append(Line(level, f"{spec.model} version {spec.version}: {text}", fields))
-
-    def fail(self, model: Model, instance: Instance, code: Code, message: str, now: float) -> None:
-        if instance.phase in (Phase.DRAINING, Phase.STOPPING):
-            return
-        spec, config = instance.spec, self.settings.config
-        before = model.failures.get(spec.version)
-        count = before.count + 1 if before and before.spec == spec else 1
-        wait = config.load_retry_interval_micros / 1e6
-        retry_at = now + wait if count <= config.max_num_load_retries else None
-        model.failures[spec.version] = Failure(spec, code, message, count, retry_at)
-        self.loads[explain.path(spec), "fail"] += 1
-        then = (
-            "It loads again when its files change."
-            if retry_at is None
-            else f"Next try in {wait:g} s."
-        )
-        self.say(spec, f"failed to load: {message} {then}", logging.ERROR)
-        self._stop(instance, now)
-        self.touch(spec.model)
-        self.to_scan.add(spec.model)
-
-    def _stop(self, instance: Instance, now: float) -> None:
-        instance.phase, instance.since = Phase.STOPPING, now
-        self.fleet.release(instance)
-
     def tick(self, now: float) -> bool:
         """Returns whether the routing table changed."""
         for host in self.fleet.expire(now):
-            self._dirty |= {spec.model for spec in host.specs.values()}
-        names = self._dirty | {
+            self.journal.to_step |= {spec.model for spec in host.specs.values()}
+        names = self.journal.to_step | {
             name for name, model in self.models.items() if _is_moving(model, self.fleet)
         }
-        self.generation += bool(self._dirty or self.to_save)
-        self._dirty, self.stepped = set(), names
+        self.generation += bool(self.journal.to_step or self.journal.to_save)
+        self.journal.to_step, self.stepped = set(), names
         if not names and self.table.serial:
             return False
         crowd = [max(len(m.aspired), 1) for m in self.models.values() if not m.removed]
@@ -248,9 +169,8 @@ class Manager:
                 published.pop(name, None)
             else:
                 published[name] = routes.model_routes(model, self.fleet, self.settings)
-        for name in [name for name, m in self.models.items() if m.removed and not m.instances][
-            :-MAX_ENDED
-        ]:
+        ended = [name for name, m in self.models.items() if m.removed and not m.instances]
+        for name in ended[:-MAX_ENDED]:
             del self.models[name]
             published.pop(name, None)
         ready = self.table.ready or not self.waiting_for()
@@ -265,94 +185,56 @@ class Manager:
         ]
 
     def _step(self, model: Model, crowd: int, models: int, now: float) -> None:
+        phases = self._phases(model, now)
         for instance in list(model.instances.values()):
-            self._move(model, instance, now)
+            phases.advance(instance)
+        for instance in model.instances.values():
+            host = self.fleet.hosts.get(instance.host or "")
+            instance.stale |= bool(host and host.closed)
         if model.record or model.removed:
             record = model.record or Record(0)
-            last = record.history[-1:]
             self._plan(model, record, crowd, now)
-            if not model.removed:
-                decisions.expire(model.config, record, now)
-                warm = bool(model.candidate and self.fleet.is_idle(model.candidate))
-                rollout.advance(model, record, warm, now)
-            if record.history[-1:] != last:
-                fresh = [e for e in record.history if e.at == now and [e] != last]
-                for event in fresh:
-                    text = (
-                        f"{model.config.name}: {event.what}{f': {event.why}' if event.why else ''}"
-                    )
-                    self.lines.append(Line(logging.INFO, text, {"model": model.config.name}))
-                self.to_save.add(model.config.name)
-                if model.candidate:
-                    model.candidate.serial = self.table.serial + 1
+            if not model.removed and self._judge(model, record, now):
                 self._plan(model, record, crowd, now)
         else:
-            model.serving = {
-                v: each for v, each in model.serving.items() if each.phase is Phase.READY
-            }
+            model.serving = {v: i for v, i in model.serving.items() if i.phase is Phase.READY}
         capacity.adjust(model, self.fleet, self.settings.config, models, now)
         warnings = () if model.removed else tuple(explain.warnings(model, self.fleet, now))
         for text in warnings:
             if text not in model.warnings:
-                name = model.config.name
-                self.lines.append(Line(logging.WARNING, redact(f"{name}: {text}"), {"model": name}))
+                self.journal.say_of_model(model.config.name, redact(text), logging.WARNING)
         model.warnings = warnings
 
-    def _move(self, model: Model, instance: Instance, now: float) -> None:
-        """Take one instance to its next phase, if it is due."""
-        spec, timeout = instance.spec, self.settings.config.load_timeout_seconds
-        if instance.phase is Phase.LOADING:
-            if instance.info and capacity.is_warm_enough(model, instance, self.fleet, now):
-                instance.phase, instance.since = Phase.LOADED, now
-                self.to_scan.add(spec.model)
-                took = instance.info.load_seconds + instance.info.warmup_seconds
-                self.say(
-                    spec, "; ".join(filter(None, (f"warm after {took:.1f} s", instance.info.note)))
-                )
-            elif instance.began is not None and now - instance.began > timeout:
-                host = self.fleet.hosts[instance.host or ""]
-                if host.shared:
-                    model.isolated.add(spec.version)
-                    self._recycle(host, "a load in it never ended")
-                message = f"It was still loading after {timeout:g} s (--load_timeout_seconds)."
-                self.fail(model, instance, Code.DEADLINE_EXCEEDED, message, now)
-        elif instance.phase is Phase.LOADED:
-            if model.listing.checked_at >= instance.since and spec == model.spec(spec.version):
-                assert instance.info
-                instance.phase, instance.since, instance.busy_at = Phase.READY, now, now
-                model.failures.pop(spec.version, None)
-                self.loads[explain.path(spec), "success"] += 1
-                self.load_micros[explain.path(spec)] += round(instance.info.load_seconds * 1e6)
-        elif instance.phase is Phase.DRAINING:
-            if self.fleet.is_idle(instance) or now - instance.since > MAX_DRAIN_SECONDS:
-                self._stop(instance, now)
-        elif instance.phase is Phase.STOPPING and self.fleet.is_gone(instance):
-            del model.instances[instance.id]
-            if spec.version in model.ended and spec.version not in model.serving:
-                self.say(spec, "unloaded")
+    def _judge(self, model: Model, record: Record, now: float) -> bool:
+        """Returns whether the record changed."""
+        last = record.history[-1:]
+        decisions.expire(model.config, record, now)
+        warm = bool(model.candidate and self.fleet.is_idle(model.candidate))
+        rollout.advance(model, record, warm, now)
+        if record.history[-1:] == last:
+            return False
+        for event in record.history:
+            if event.at == now and [event] != last:
+                text = f"{event.what}: {event.why}" if event.why else event.what
+                self.journal.say_of_model(model.config.name, text)
+        self.journal.to_save.add(model.config.name)
+        if model.candidate:
+            model.candidate.serial = self.table.serial + 1
+        return True
 
     def _plan(self, model: Model, record: Record, crowd: int, now: float) -> None:
-        plan = reconcile(model, record, now)
+        plan, phases = reconcile(model, record, now), self._phases(model, now)
         for instance in plan.unload:
-            if instance.phase is Phase.READY:
-                instance.phase, instance.since = Phase.DRAINING, now
-                instance.serial = self.table.serial + 1
-            else:
-                self._stop(instance, now)
+            phases.unload(instance, self.table.serial + 1)
         for spec in plan.load:
-            instance = Instance(self.fleet.new_name("load"), spec, now, progress_at=now)
-            model.instances[instance.id] = instance
-            capacity.start(
-                model, instance, self.fleet, self.settings.config, max(crowd, len(plan.aspired))
-            )
-            self.say(spec, f"loading from {explain.path(spec)}")
+            phases.start(spec, max(crowd, len(plan.aspired)))
         for version, instance in plan.serving.items():
             if model.serving.get(version) is not instance:
-                self.say(instance.spec, "available")
+                self.journal.say_of_version(instance.spec, "available")
         gone = [version for version in model.serving if version not in plan.serving]
         model.ended = [*(v for v in model.ended if v not in gone), *gone][-MAX_ENDED:]
         if set(plan.aspired) - set(model.aspired) - model.listing.found.keys():
-            self.to_scan.add(model.config.name)
+            self.journal.to_scan.add(model.config.name)
         model.failures = {v: f for v, f in model.failures.items() if v in model.listing.folders}
         model.aspired, model.serving, model.default = plan.aspired, plan.serving, plan.default
         model.labels, model.candidate = plan.labels, plan.candidate

@@ -51,6 +51,17 @@ def advance(model: Model, record: Record, warm: bool, now: float) -> None:
         record.trial = None
 
 
+def add_evidence(model: Model, instance_id: str, stage: int, evidence: Evidence) -> None:
+    """To the trial or the shadow that it is about, if that is this model's."""
+    trial, candidate = model.record and model.record.trial, model.candidate
+    if trial and candidate and (instance_id, stage) == (candidate.id, trial.stage):
+        trial.evidence[-1].add(evidence)
+    elif model.config.shadow and instance_id in model.instances:
+        if not model.shadowed or model.shadowed[0] != instance_id:
+            model.shadowed = instance_id, Evidence()
+        model.shadowed[1].add(evidence)
+
+
 def _try(
     model: Model,
     record: Record,

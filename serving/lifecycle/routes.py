@@ -19,12 +19,13 @@ def model_routes(model: Model, fleet: Fleet, settings: Settings) -> ModelRoutes:
     def route(instance: Instance) -> Route:
         assert instance.info
         return Route(
-            *(instance.id, instance.spec.version, instance.host, fleet.holders(instance)),
-            *(
-                instance.info.signature_defs,
-                _batching(model, instance.info, settings),
-                config.max_concurrency,
-            ),
+            instance=instance.id,
+            version=instance.spec.version,
+            host=instance.host,
+            replicas=fleet.holders(instance),
+            signature_defs=instance.info.signature_defs,
+            batching=_batching(model, instance.info, settings),
+            max_concurrency=config.max_concurrency,
         )
 
     versions = {version: route(instance) for version, instance in model.serving.items()}
@@ -41,7 +42,12 @@ def model_routes(model: Model, fleet: Fleet, settings: Settings) -> ModelRoutes:
     elif config.shadow and config.shadow.version in versions:
         experiment = Experiment(versions[config.shadow.version], SHADOW, config.shadow.rate)
     return ModelRoutes(
-        *(versions, model.default, model.labels, shares(model), statuses(model), experiment),
+        versions=versions,
+        default=model.default,
+        labels=model.labels,
+        shares=shares(model),
+        statuses=statuses(model),
+        experiment=experiment,
         remember_calls=config.rollout is not None,
         logging=config.logging_config,
     )

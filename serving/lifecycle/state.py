@@ -123,14 +123,17 @@ class Model:
         if not found or found.problem:
             return None
         return Spec(
-            *(config.name, version, config.base_path, found.folder, found.fingerprint, found.size),
-            *(
-                found.traits,
-                config.model_platform,
-                self.options,
-                config.resources,
-                config.isolation,
-            ),
+            model=config.name,
+            version=version,
+            base_path=config.base_path,
+            folder=found.folder,
+            fingerprint=found.fingerprint,
+            size=found.size,
+            traits=found.traits,
+            platform=config.model_platform,
+            options=self.options,
+            resources=config.resources,
+            isolation=config.isolation,
         )
 
     def failure(self, version: int) -> Failure | None:

@@ -121,7 +121,6 @@ class GatewayReport:
     load: dict[str, int] = field(default_factory=dict)  # Most calls queued or running, by instance.
     lost: set[str] = field(default_factory=set)  # Instances whose calls died with a replica.
     traffic: dict[tuple[str, int], Tally] = field(default_factory=dict)
-    evidence: dict[tuple[str, int], Evidence] = field(
-        default_factory=dict
-    )  # By instance and stage.
+    # By instance and stage.
+    evidence: dict[tuple[str, int], Evidence] = field(default_factory=dict)
     lines: list[tuple[int, str, dict[str, object]]] = field(default_factory=list)  # For the log.

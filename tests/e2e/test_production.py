@@ -64,27 +64,20 @@ def server(tmp_path_factory, exports):
     (folder / "monitoring").write_text('prometheus_config { enable: true path: "/metrics" }')
     flags = (
         f"--model_config_file={write_config(folder / 'models.json', models)}",
-        *(
-            "--model_config_file_poll_wait_seconds=0.3",
-            f"--monitoring_config_file={folder}/monitoring",
-        ),
-        *(
-            "--enable_batching",
-            "--enable_per_model_batching_parameters",
-            "--rest_api_enable_cors_support",
-        ),
-        *(
-            "--max_request_bytes=1000000",
-            "--max_queued_requests=8",
-            "--rest_api_timeout_in_ms=3000",
-        ),
-        *(
-            "--read_timeout_seconds=1",
-            "--idle_timeout_seconds=2",
-            "--log_format=json",
-            "--access_log",
-        ),
-        *("--enable_serialization_as_tensor_content", f"--grpc_socket_path={folder}/grpc"),
+        "--model_config_file_poll_wait_seconds=0.3",
+        f"--monitoring_config_file={folder}/monitoring",
+        "--enable_batching",
+        "--enable_per_model_batching_parameters",
+        "--rest_api_enable_cors_support",
+        "--max_request_bytes=1000000",
+        "--max_queued_requests=8",
+        "--rest_api_timeout_in_ms=3000",
+        "--read_timeout_seconds=1",
+        "--idle_timeout_seconds=2",
+        "--log_format=json",
+        "--access_log",
+        "--enable_serialization_as_tensor_content",
+        f"--grpc_socket_path={folder}/grpc",
         "--grpc_channel_arguments=grpc.max_connection_age_ms=2000,grpc.keepalive_time_ms=5000",
     )
     with Server(folder, *flags) as server:

@@ -67,8 +67,8 @@ class World:
             self._run_hosts()
             self._report_gateway()
             self.manager.tick(self.now)
-            self.log += [line.text for line in self.manager.lines]
-            self.manager.lines.clear()
+            self.log += [line.text for line in self.manager.journal.lines]
+            self.manager.journal.lines.clear()
         return self
 
     def _poll(self):

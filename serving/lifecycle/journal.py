@@ -1,0 +1,35 @@
+"""What the lifecycle has to say, and what it asks to have looked at again."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from serving.lifecycle.state import Spec
+
+
+class Line(NamedTuple):
+    level: int
+    text: str
+    fields: dict[str, object]
+
+
+@dataclass
+class Journal:
+    loads: Counter[tuple[str, str]] = field(default_factory=Counter)  # By path and outcome.
+    load_micros: Counter[str] = field(default_factory=Counter)
+    # Whoever acts on one of these empties it. The sets hold names of models.
+    lines: list[Line] = field(default_factory=list)
+    to_step: set[str] = field(default_factory=set)
+    to_scan: set[str] = field(default_factory=set)
+    to_save: set[str] = field(default_factory=set)
+
+    def say(self, text: str, level: int = logging.INFO) -> None:
+        self.lines.append(Line(level, text, {}))
+
+    def say_of_model(self, name: str, text: str, level: int = logging.INFO) -> None:
+        self.lines.append(Line(level, f"{name}: {text}", {"model": name}))
+
+    def say_of_version(self, spec: Spec, text: str, level: int = logging.INFO) -> None:
+        fields = {"model": spec.model, "version": spec.version}
+        self.lines.append(Line(level, f"{spec.model} version {spec.version}: {text}", fields))
