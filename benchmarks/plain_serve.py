@@ -3,11 +3,13 @@
 import argparse
 import base64
 import os
+import secrets
 from typing import Any
 
 
 def plain_serve(path: str, batching: bool) -> None:
     os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
+    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # Or Ray would write one into HOME.
     from ray import serve
 
     from deployments.ray_private import init_without_helpers

@@ -26,6 +26,11 @@ SERVERS = {
     "plain Serve": f"{sys.executable} -m benchmarks.plain_serve",
 }
 REST_ONLY = ("mosec", "plain Serve")
+_WARMING_SECONDS = 2  # The load that `compare.serving` runs after the first answer.
+_ROW = (
+    "{rate:8.0f}/s  p50 {p50_ms:7.2f} ms  p99 {p99_ms:7.2f} ms  {memory_mb:5.0f} MB"
+    "  up in {start_s:.0f} s"
+)
 Figures = dict[str, dict[str, float]]
 
 
@@ -47,7 +52,9 @@ def measure(
     name: str, command: str, folder: Path, batching: bool, levels: tuple[int, ...], seconds: int
 ) -> Figures:
     cells: Figures = {}
+    started = time.monotonic()
     with compare.serving(command, folder, batching):
+        start = time.monotonic() - started - _WARMING_SECONDS
         protocols = [("REST", "request.json", 8501), ("gRPC", "request.grpc", 8500)]
         for protocol, body, port in protocols[: 1 if name in REST_ONLY else 2]:
             if protocol == "gRPC":
@@ -62,7 +69,10 @@ def measure(
             for p in psutil.Process().children(recursive=True)
             if p.status() != "zombie"
         )
-    return {cell: figures | {"memory_mb": memory / 1e6} for cell, figures in cells.items()}
+    return {
+        cell: figures | {"memory_mb": memory / 1e6, "start_s": start}
+        for cell, figures in cells.items()
+    }
 
 
 def chart(results: dict[str, Figures], path: Path) -> None:
@@ -112,8 +122,7 @@ def main() -> None:
             valid = all(each["rate"] for each in rounds)
             figures = {key: median(each[key] for each in rounds) * valid for key in rounds[0]}
             results.setdefault(cell, {})[name] = figures
-            row = "{rate:8.0f}/s  p50 {p50_ms:7.2f} ms  p99 {p99_ms:7.2f} ms  {memory_mb:5.0f} MB"
-            print(f"{cell:26} {name:12}", row.format(**figures), flush=True)
+            print(f"{cell:26} {name:12}", _ROW.format(**figures), flush=True)
     (args.root / "results.json").write_text(json.dumps(results, indent=1))
     chart(results, args.root / "chart.png")
 

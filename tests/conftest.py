@@ -15,6 +15,8 @@ os.environ.update(
     GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
     RAY_USAGE_STATS_ENABLED="0",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    # Ray forks to start a node, and gRPC's fork handlers can crash that child.
+    GRPC_ENABLE_FORK_SUPPORT="0",
     TF_CPP_MIN_LOG_LEVEL="3",
     no_proxy="*",
 )

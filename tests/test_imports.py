@@ -29,7 +29,7 @@ def test_one_loader_module_imports_tensorflow():
 
 
 def test_one_module_imports_the_http_server():
-    assert importers({"h2corn"}) == {"deployments/gateway/http2.py"}
+    assert importers({"ngh2"}) == {"deployments/gateway/http2.py"}
 
 
 @pytest.mark.parametrize(

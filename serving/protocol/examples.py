@@ -2,6 +2,7 @@
 
 import struct
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -146,7 +147,14 @@ def fill_result(method: str, outputs: Tensors, count: int, result: Any) -> None:
         result.MergeFromString(rows.tobytes())
         return
     classes, scores = classification(outputs, count)
-    for labels, values in zip(classes.tolist(), scores.tolist(), strict=True):
-        add = result.classifications.add().classes.add
-        for label, score in zip(labels, values, strict=True):
-            add(label=label.decode(errors="backslashreplace"), score=score)
+    labels = classes.tolist()
+    heads = {label: _class_head(label) for label in set(chain.from_iterable(labels))}
+    for row, values in zip(labels, np.ascontiguousarray(scores).view("V4").tolist(), strict=True):
+        entries = map(bytes.__add__, map(heads.__getitem__, row), values)
+        result.classifications.add().MergeFromString(b"".join(entries))
+
+
+def _class_head(label: bytes) -> bytes:
+    """An entry of Classifications, up to the four bytes of its score."""
+    inner = field(1, label.decode(errors="backslashreplace").encode()) + b"\x15"
+    return field_head(1, len(inner) + 4) + inner

@@ -249,3 +249,14 @@ def test_tfrecords_match_tensorflows(tmp_path):
 
 def test_bytes_that_are_not_text_come_out_as_base64():
     assert json_tensor.encode(np.array([b"a", b"\xff"], object), "y") == b'["a",{"b64":"/w=="}]'
+
+
+def test_a_classification_keeps_each_label_with_its_score():
+    result = protos.ClassificationResponse().result
+    outputs = {
+        "classes": np.array([[b"a", b""], [b"\xff", b"a" * 200]], object),
+        "scores": np.float32([[0.5, 2], [0, -1]]).T,
+    }
+    examples.fill_result(examples.CLASSIFY, outputs, 2, result)
+    found = [[(each.label, each.score) for each in row.classes] for row in result.classifications]
+    assert found == [[("a", 0.5), ("", 0)], [("\\xff", 2), ("a" * 200, -1)]]
