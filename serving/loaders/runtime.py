@@ -7,8 +7,6 @@ from typing import Any
 
 from serving.errors import Code, ServingError
 
-# The calling thread takes a share of each oneDNN op, where it would sleep until the pool is done.
-os.environ.setdefault("TF_ONEDNN_THREADPOOL_USE_CALLER_THREAD", "1")
 # TensorFlow imports Keras if it can. Serving needs none of it, and it is slow to import.
 _hidden = sys.modules.setdefault("keras", None) is None  # type: ignore[arg-type]
 try:

@@ -1,7 +1,6 @@
 """The ConfigProto of a replica's sessions."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 from serving.loaders.base import LoadOptions
@@ -10,7 +9,7 @@ from serving.protocol import protos
 # Below this run time, handing work to other threads costs more than it saves.
 QUICK_SECONDS = 0.002
 # Below this, no op is large enough to be shared out anyway.
-_TINY_SECONDS = 0.00004
+TINY_SECONDS = 0.00005
 _SMALL_BYTES = 32 << 20
 
 
@@ -29,17 +28,18 @@ def session_config(options: LoadOptions, machine_cpus: int) -> Any:
     return config
 
 
-def wants_one_thread(
-    options: LoadOptions, machine_cpus: int, size: int, run_seconds: Iterable[float]
-) -> bool:
-    """Whether to load a model again, with one thread for each op.
+def may_want_one_thread(options: LoadOptions, machine_cpus: int, size: int) -> bool:
+    """Whether a model is worth loading again, to time it with one thread for each op.
 
-    With more than two CPUs, that could slow down calls that are larger than the measured ones.
+    With more than two CPUs, one thread could be far slower on calls larger than the timed ones.
     """
     given = protos.ConfigProto.FromString(options.session_config).intra_op_parallelism_threads
-    if given or size > _SMALL_BYTES or (math.ceil(options.cpus) or machine_cpus) != 2:
-        return False
-    return _TINY_SECONDS < max(run_seconds, default=0) < QUICK_SECONDS
+    return not given and size <= _SMALL_BYTES and (math.ceil(options.cpus) or machine_cpus) == 2
+
+
+def prefers_one_thread(one_seconds: float, two_seconds: float) -> bool:
+    """Under load one thread always does more, so two must be clearly faster for a lone call."""
+    return one_seconds < 1.25 * two_seconds + QUICK_SECONDS
 
 
 def wants_pool(options: LoadOptions) -> bool:

@@ -16,8 +16,10 @@ from serving.loaders.base import LoadOptions, Servable
 from serving.loaders.graph import Graph, node_name
 from serving.loaders.session_config import (
     QUICK_SECONDS,
+    TINY_SECONDS,
+    may_want_one_thread,
+    prefers_one_thread,
     session_config,
-    wants_one_thread,
     wants_pool,
 )
 from serving.priority import at_normal_priority
@@ -208,9 +210,14 @@ class SessionServable(Servable):
     def _choose_op_threads(self, graph: Graph, samples: Sequence[Run]) -> None:
         """A session's threads are fixed when it is made, so a change takes a second one."""
         size = sum(path.stat().st_size for path in self._path.rglob("*") if path.is_file())
-        times = map(self._time, samples)
-        if wants_one_thread(self._options, machine.cpus(), size, times):
+        if not may_want_one_thread(self._options, machine.cpus(), size):
+            return
+        first, two = self._session, sum(map(self._time, samples))
+        if TINY_SECONDS * len(samples) < two < 0.2:
             self._open(graph, session_config(replace(self._options, cpus=1), 1))
+            if not prefers_one_thread(sum(map(self._time, samples)), two):
+                self._session = first
+                self._compiled.clear()
 
     def _choose_pool(self, samples: Sequence[Run]) -> None:
         """Give the inter-op pool to the signatures that it makes clearly faster: wide graphs."""

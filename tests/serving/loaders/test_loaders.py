@@ -16,7 +16,7 @@ from serving.engine.warmup import WARMUP_FILE, warm
 from serving.errors import ServingError
 from serving.loaders import freeze
 from serving.loaders.base import LoadOptions, find_loader
-from serving.loaders.session_config import session_config, wants_one_thread
+from serving.loaders.session_config import may_want_one_thread, prefers_one_thread, session_config
 from serving.priority import at_low_priority, at_normal_priority
 from serving.protocol import protos, tfrecord
 from serving.sources.publish import check_export
@@ -205,24 +205,30 @@ def test_session_config():
 
 
 @pytest.mark.parametrize(
-    ("options", "cpus", "size", "seconds", "expected"),
+    ("options", "cpus", "size", "expected"),
     [
-        ({}, 2, 1e6, [1e-5, 5e-4], True),
-        ({"cpus": 2}, 64, 1e6, [5e-4], True),
-        ({}, 64, 1e6, [5e-4], False),
-        ({}, 2, 1e9, [5e-4], False),
-        ({}, 2, 1e6, [5e-4, 0.01], False),
-        ({}, 2, 1e6, [], False),
-        ({"session_config": b"\x10\x02"}, 2, 1e6, [5e-4], False),
+        ({}, 2, 1e6, True),
+        ({"cpus": 2}, 64, 1e6, True),
+        ({}, 64, 1e6, False),
+        ({}, 2, 1e9, False),
+        ({"session_config": b"\x10\x02"}, 2, 1e6, False),
     ],
 )
-def test_who_gets_one_thread_for_each_op(options, cpus, size, seconds, expected):
-    assert wants_one_thread(LoadOptions(**options), cpus, size, seconds) == expected
+def test_who_is_timed_with_one_thread(options, cpus, size, expected):
+    assert may_want_one_thread(LoadOptions(**options), cpus, size) == expected
 
 
-def test_a_second_session_has_the_same_tables_and_weights(exports, monkeypatch):
-    monkeypatch.setattr("serving.loaders.session_servable.wants_one_thread", lambda *_: True)
-    assert run(load(exports.path("vocabulary"))[0], x=np.array([b"c"], object))["y"] == 20
+def test_two_threads_must_be_clearly_faster():
+    pairs = (0.001, 0.0005), (0.055, 0.05), (0.08, 0.05)
+    assert [prefers_one_thread(*pair) for pair in pairs] == [True, True, False]
+
+
+@pytest.mark.parametrize("one", [True, False])
+def test_either_session_has_the_tables_and_weights(exports, monkeypatch, one):
+    monkeypatch.setattr("serving.loaders.session_servable.TINY_SECONDS", 0)
+    monkeypatch.setattr("serving.loaders.session_servable.prefers_one_thread", lambda *_: one)
+    servable, _ = load(exports.path("vocabulary"), cpus=2)
+    assert run(servable, x=np.array([b"c"], object))["y"] == 20
 
 
 def test_a_cgroup_limits_memory_and_cpus(tmp_path, monkeypatch):
