@@ -39,7 +39,7 @@ def may_want_one_thread(options: LoadOptions, machine_cpus: int, size: int) -> b
 
 def prefers_one_thread(one_seconds: float, two_seconds: float) -> bool:
     """Under load one thread always does more, so two must be clearly faster for a lone call."""
-    return one_seconds < 1.25 * two_seconds + QUICK_SECONDS
+    return one_seconds < 1.25 * two_seconds
 
 
 def wants_pool(options: LoadOptions) -> bool:
