@@ -19,7 +19,7 @@ def ray_environment(home):
     """With this file in HOME, Ray asks no cloud metadata address who it runs on."""
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     lines = (REPOSITORY / "ray.env").read_text().splitlines()
-    preferred = dict(line.split()[1].split("=") for line in lines if line.startswith("export"))
+    preferred = dict(line.split()[1].split("=", 1) for line in lines if line.startswith("export"))
     return preferred | {
         "HOME": str(home),
         "RAY_TMPDIR": str(home),
