@@ -37,19 +37,23 @@ def delete_app(name: str) -> None:
     serve.delete(name, _blocking=False)
 
 
-def forget_apps(names: set[str]) -> None:
+def forget_deleted_apps(prefix: str) -> None:
     """Ray keeps each deleted app's actor class and last routes for ever, and a swap deletes one."""
-    _get_global_client()._controller.__ray_call__.remote(_forget_in_controller, names)
+    _get_global_client()._controller.__ray_call__.remote(_forget_in_controller, prefix)
 
 
-def _forget_in_controller(controller: Any, names: set[str]) -> None:
-    gone = names - {each.app_name for each in controller.list_deployment_ids()}
+def _forget_in_controller(controller: Any, prefix: str) -> None:
+    live = {each.app_name for each in controller.list_deployment_ids()}
+
+    def is_gone(app: str) -> bool:
+        return app.startswith(prefix) and app not in live
+
     routes, classes = controller.long_poll_host, _ActorClassMethodMetadata._cache
     keys = [key for key in routes.snapshot_ids if isinstance(key, tuple)]
-    routes.remove_keys([key for key in keys if getattr(key[1], "app_name", None) in gone])
+    routes.remove_keys([key for key in keys if is_gone(getattr(key[1], "app_name", ""))])
     for descriptor in list(classes):
         # The class is named ServeReplica:APP:DEPLOYMENT.
-        if descriptor.class_name.partition(":")[2].rpartition(":")[0] in gone:
+        if is_gone(descriptor.class_name.partition(":")[2].rpartition(":")[0]):
             del classes[descriptor]
             job, function = worker.global_worker.current_job_id, descriptor.function_id.binary()
             key = function_manager.make_function_table_key(b"ActorClass", job, function)

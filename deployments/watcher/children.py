@@ -142,8 +142,8 @@ class Children:
         self._deployed = {
             n: self._deployed.get(n, -1) for n, app in apps.items() if app.status != "DELETING"
         }
-        if gone := self._seen - apps.keys():
-            ray_private.forget_apps(gone)
+        if self._seen != apps.keys():
+            ray_private.forget_deleted_apps(self._prefix)
         self._seen, self._given_up = set(apps), self._given_up & apps.keys()
         crashed = {
             name: _reason(app) for name, app in apps.items() if app.status == "DEPLOY_FAILED"

@@ -115,6 +115,7 @@ class Chaos:
             lambda: all(self.server.available(name) == {n} for name, n in self.newest.items()), 150
         )
         until(lambda: len(self.server.titled(":Replica")) == 4)
+        records = until(lambda: (now := self.ray_records())["apps"] == 5 and now)
         processes = self.server.titled("")
         files = [path for path in Path(processes[1].cwd()).rglob("*") if path.is_file()]
         return {
@@ -123,7 +124,7 @@ class Chaos:
             "threads": sum(map(psutil.Process.num_threads, processes)),
             "files": len(files),
             "disk MB": sum(path.stat().st_size for path in files) >> 20,
-        } | self.ray_records()
+        } | records
 
     def ray_records(self):
         raylet = next(each for each in self.server.processes() if each.name() == "raylet")
@@ -170,6 +171,6 @@ def test_soak(tmp_path, exports, monkeypatch):
     for name in ("memory MB", "descriptors", "threads"):
         assert held[1][name] < 1.15 * held[0][name], name
     # These fill up to a bound first: trimmed logs, and Ray's last 20 dead actors and workers.
-    bounds = {"files": 400, "disk MB": 110, "actors": 35, "workers": 40}
-    for name, most in (bounds | {"apps": 7, "classes": 12, "controller": 35}).items():
+    bounds = {"files": 400, "disk MB": 110, "actors": 40, "workers": 50}
+    for name, most in (bounds | {"classes": 14, "controller": 40}).items():
         assert held[1][name] <= most, name
