@@ -1,5 +1,6 @@
 """Every private name of Ray that tenserve uses."""
 
+import time
 from typing import Any
 from unittest.mock import patch
 
@@ -13,6 +14,7 @@ from ray.serve.context import _get_global_client
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 _KV_NAMESPACE = b"tenserve"
+_NEW_REPLICA_SECONDS = 5.0
 
 
 def kv_get(key: str) -> bytes | None:
@@ -103,12 +105,15 @@ class NamedReplicaRouter(RequestRouter):  # type: ignore[misc]
         candidate_replicas: list[RunningReplica],
         pending_request: PendingRequest | None = None,
     ) -> list[list[RunningReplica]]:
-        name = None
-        if pending_request:
-            name = pending_request.metadata.session_id
-            pending_request.routing_context.should_backoff = True
+        if not pending_request:
+            return [candidate_replicas]
+        name = pending_request.metadata.session_id
+        pending_request.routing_context.should_backoff = True
         named = [each for each in candidate_replicas if each.replica_id.unique_id == name]
-        return [named or candidate_replicas]
+        # The gateway may know of a new replica before Serve does, while Serve lists dead ones.
+        if named or (name and time.time() - pending_request.created_at < _NEW_REPLICA_SECONDS):
+            return [named]
+        return [candidate_replicas]
 
 
 def unchecked_handle(deployment: str, app: str) -> Any:
