@@ -100,6 +100,12 @@ class NamedReplicaRouter(RequestRouter):  # type: ignore[misc]
     The gateway knows each replica's load from both lanes, and must know who has each message.
     """
 
+    _ever_listed: frozenset[str] = frozenset()
+
+    def update_replicas(self, replicas: list[RunningReplica]) -> None:
+        self._ever_listed |= {each.replica_id.unique_id for each in replicas}
+        super().update_replicas(replicas)
+
     async def choose_replicas(
         self,
         candidate_replicas: list[RunningReplica],
@@ -111,7 +117,8 @@ class NamedReplicaRouter(RequestRouter):  # type: ignore[misc]
         pending_request.routing_context.should_backoff = True
         named = [each for each in candidate_replicas if each.replica_id.unique_id == name]
         # The gateway may know of a new replica before Serve does, while Serve lists dead ones.
-        if named or (name and time.time() - pending_request.created_at < _NEW_REPLICA_SECONDS):
+        is_new = name and name not in self._ever_listed
+        if named or (is_new and time.time() - pending_request.created_at < _NEW_REPLICA_SECONDS):
             return [named]
         return [candidate_replicas]
 
