@@ -41,7 +41,7 @@ class Chaos:
         table, shared = {"model_platform": "lookup_table"}, {"isolation": "shared"}
         rollout = {"step_seconds": 1, "min_requests": 10, "steps": [50], "keep_previous_seconds": 2}
         models = {
-            "saved": {"batching": {"max_batch_size": 8}},
+            "saved": {"batching": {"max_batch_size": 8}, "isolation": "dedicated"},
             "pair": table | {"replicas": 2, "version_labels": {"stable": self.label}},
             "judged": table | shared | {"rollout": rollout},
             "remote": table | shared | {"base_path": "s3://soak/remote"},
