@@ -13,7 +13,7 @@ import ray
 from deployments.watcher import children, memory
 from deployments.watcher.children import Child, Children
 from deployments.watcher.memory import Memory
-from deployments.watcher.pollers import MODELS_PER_RECHECK, POLL_DEADLINE_SECONDS, Poller
+from deployments.watcher.pollers import POLL_DEADLINE_SECONDS, Poller
 from deployments.watcher.telemetry import Log, Traffic
 from serving.errors import Code, ServingError, describe
 from serving.lifecycle import decisions
@@ -130,7 +130,7 @@ class Control:
         for name in (manager.stepped | self._journal.to_scan) & self.pollers.keys():
             poller = self.pollers[name]
             poller.interest = manager.interest(name)
-            poller.recheck_every = 1 + len(self.pollers) // MODELS_PER_RECHECK
+            poller.pace(len(self.pollers))
             if name in self._journal.to_scan:
                 poller.poke()
         self._journal.to_scan.clear()

@@ -20,6 +20,8 @@ REMOTE_POLL_SECONDS = 30.0
 POLL_DEADLINE_SECONDS = 30.0
 # Among many models, files that were whole and at rest are listed again only now and then.
 MODELS_PER_RECHECK = 50
+# Unless the flag sets a period, base paths on disk are listed no more often than this in all.
+_POLLS_PER_SECOND = 200
 
 
 class Poller:
@@ -43,7 +45,8 @@ class Poller:
         usual = 1.0 if local_path(model.base_path) else REMOTE_POLL_SECONDS
         asked = config.file_system_poll_wait_seconds
         self._once = asked is not None and asked <= 0
-        self._period = asked if asked and asked > 0 else usual
+        self.period = asked if asked and asked > 0 else usual
+        self._adapts = asked is None
         self._tell, self._stopped, self._wake = tell, False, threading.Event()
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -51,6 +54,12 @@ class Poller:
         """A base path that is read only once does not grow stale."""
         at = self._scanner.last.listed_at
         return time.time() if at and self._once else at or self._started_at
+
+    def pace(self, models: int) -> None:
+        """Keeps the cost of polling down, as one of this many."""
+        if self._adapts and local_path(self.key[0]):
+            self.period = max(1.0, models / _POLLS_PER_SECOND)
+        self.recheck_every = 1 + models // MODELS_PER_RECHECK
 
     def poke(self) -> None:
         self._wake.set()
@@ -82,7 +91,7 @@ class Poller:
                 told = seen
             settling = any(found.changing for found in listing.found.values())
             unfinished = listing.problem or any(found.problem for found in listing.found.values())
-            wait = None if self._once and not (settling or unfinished) else self._period
-            poked = self._wake.wait(min(self._period, 1.0) if settling else wait)
+            wait = None if self._once and not (settling or unfinished) else self.period
+            poked = self._wake.wait(min(self.period, 1.0) if settling else wait)
             if poked:
                 self._wake.clear()

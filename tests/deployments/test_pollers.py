@@ -1,5 +1,7 @@
 import queue
 
+import pytest
+
 from deployments.watcher.pollers import Poller
 from serving.config.models import ModelConfig
 from serving.config.server import ServerConfig
@@ -23,3 +25,15 @@ def test_among_many_models_files_are_read_afresh_after_an_outage(tmp_path):
     (tmp_path / "away").rename(base)
     assert told.get(timeout=20).found[1].fingerprint != before.found[1].fingerprint
     poller.stop()
+
+
+@pytest.mark.parametrize(
+    ("flag", "models", "period"), [(None, 3, 1), (None, 1000, 5), (2, 1000, 2)]
+)
+def test_many_models_are_polled_less_often_unless_the_flag_says(tmp_path, flag, models, period):
+    model = ModelConfig(name="m", base_path=str(tmp_path))
+    config = ServerConfig(models=(), file_system_poll_wait_seconds=flag)
+    poller = Poller(model, LoadOptions(), config, frozenset(), lambda *_: None)
+    poller.stop()
+    poller.pace(models)
+    assert poller.period == period
