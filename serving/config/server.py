@@ -46,7 +46,7 @@ class ServerConfig(Section):
     )
     file_system_poll_wait_seconds: float | None = flag(
         None,
-        "How often to look for versions: unset, about 1 on disk and 30 on a URL. 0 or less is once.",
+        "How often to look for versions. Unset: about 1 on disk, 30 on a URL. 0 or less is once.",
     )
     saved_model_tags: Words = flag(("serve",), "Tags of the meta graph to load.")
     prefer_tflite_model: bool = flag(False, "Serve a version's `model.tflite` if it has one.")
