@@ -9,7 +9,7 @@ from time import monotonic
 import msgspec
 
 from deployments.gateway.lanes import Lane
-from deployments.gateway.targets import PATIENCE_SECONDS, Reach, Targets
+from deployments.gateway.targets import Reach, Targets
 from serving.config.server import ServerConfig
 from serving.errors import Code, ServingError
 from serving.lifecycle.table import Route
@@ -17,6 +17,7 @@ from serving.protocol.messages import (
     NOT_HERE,
     NOT_REPLAYED,
     NOT_RUN,
+    PATIENCE_SECONDS,
     REPLAY,
     Batching,
     Call,

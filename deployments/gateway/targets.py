@@ -8,9 +8,8 @@ from typing import Any
 
 from deployments.gateway.lanes import HandleLane, Lane, Owner, SocketLane
 from serving.lifecycle.table import Address, Route
+from serving.protocol.messages import PATIENCE_SECONDS
 
-# A message that has been out this long is waiting rather than computing, or is a slow one.
-PATIENCE_SECONDS = 0.05
 # Two threads only fight over the GIL when calls take less than this.
 _TINY_SECONDS = 0.0001
 _DOWN_SECONDS = 1.0

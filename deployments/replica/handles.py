@@ -5,9 +5,9 @@ import uuid
 from collections import deque
 from concurrent.futures import Executor
 
-from deployments.replica.work import PATIENCE_SECONDS, Answer, give_back
+from deployments.replica.work import Answer, give_back
 from serving.protocol import messages
-from serving.protocol.messages import Reply
+from serving.protocol.messages import PATIENCE_SECONDS, Reply
 
 # How long replies wait for a gateway that may have died.
 _KEEP_SECONDS = 60.0

@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from deployments.replica.work import PATIENCE_SECONDS, Answer, give_back
+from deployments.replica.work import Answer, give_back
 from serving.protocol import messages
-from serving.protocol.messages import FRAME_HEAD, LARGE_BODY, Call, Message, Reply
+from serving.protocol.messages import FRAME_HEAD, LARGE_BODY, PATIENCE_SECONDS, Call, Message, Reply
 
 
 @dataclass(eq=False)

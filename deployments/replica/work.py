@@ -10,8 +10,6 @@ from serving.protocol.messages import NOT_RUN, Call, Message, Reply
 T = TypeVar("T")
 # Moves a message's calls from the first queue to the second.
 Answer = Callable[[Message, deque[Call], deque[Reply]], None]
-# After this long, the calls that share a message with a slow one stop waiting for it.
-PATIENCE_SECONDS = 0.05
 
 
 def give_back(todo: deque[Call], done: deque[Reply]) -> list[Reply]:

@@ -26,6 +26,10 @@ NOT_RUN = -1  # Send it again.
 NOT_HERE = -2  # This replica does not hold that version: send it to another.
 NOT_REPLAYED = -3
 
+# A message that is out this long is slow: the gateway opens another lane, and the replica gives
+# back the calls that share it.
+PATIENCE_SECONDS = 0.05
+
 
 class Batching(msgspec.Struct, frozen=True, array_like=True):
     max_rows: int
