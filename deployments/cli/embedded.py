@@ -32,7 +32,6 @@ _DEFAULTS = {
     # Without huge pages, a 30 MB body spends a third of its time in page faults.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     "OPENBLAS_NUM_THREADS": "1",
-    "TF_CPP_MIN_LOG_LEVEL": "2",  # Below that, a failing op logs the data that it failed on.
 }
 
 

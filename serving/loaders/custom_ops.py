@@ -19,7 +19,7 @@ _PACKAGES = {
 def load(libraries: Iterable[str]) -> None:
     for library in libraries:
         if library.endswith(".so"):
-            runtime.tf.load_op_library(library)
+            runtime.python_api().load_op_library(library)
         else:
             importlib.import_module(library)
 

@@ -1,30 +1,65 @@
-"""Imports TensorFlow, and holds every private name of it that tenserve uses."""
+"""Imports TensorFlow, and holds every private name of it that tenserve uses.
+
+Serving needs only TensorFlow's C API. Its Python API, which `import tensorflow` runs, takes five
+times as long to import and three times the private memory.
+"""
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module, util
+from pathlib import Path
 from typing import Any
 
 from serving.errors import Code, ServingError
 
-# TensorFlow imports Keras if it can. Serving needs none of it, and it is slow to import.
-_hidden = sys.modules.setdefault("keras", None) is None  # type: ignore[arg-type]
-try:
-    import tensorflow as tf
-finally:
-    if _hidden:
-        del sys.modules["keras"]
+# Below this level, a failing op logs the data that it failed on.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
-from tensorflow.core.protobuf import config_pb2, meta_graph_pb2  # noqa: E402
-from tensorflow.python.client import pywrap_tf_session as c_api  # noqa: E402
-from tensorflow.python.framework import c_api_util, op_def_registry  # noqa: E402
-from tensorflow.python.grappler import tf_optimizer  # noqa: E402
 
-__all__ = ["Session", "inline_functions", "tf", "translate"]
-OpError = tf.errors.OpError
+def python_api() -> Any:
+    import tensorflow
+
+    return tensorflow
+
+
+@contextmanager
+def _without_python_api() -> Iterator[None]:
+    """Lets TensorFlow's modules be imported without running its `__init__.py`."""
+    folders = [Path(folder, "tensorflow-plugins") for folder in sys.path]
+    if os.environ.get("TF_PLUGGABLE_DEVICE_LIBRARY_PATH") or any(map(os.path.isdir, folders)):
+        python_api()  # It loads the device plug-ins.
+    if "tensorflow" in sys.modules:
+        yield
+        return
+    spec = util.find_spec("tensorflow")
+    assert spec
+    package: Any = util.module_from_spec(spec)
+    # Another thread that imports it meanwhile waits for this module, then gets the real one.
+    package.__getattr__ = lambda name: getattr(import_module(__name__).python_api(), name)
+    sys.modules["tensorflow"] = package
+    try:
+        yield
+    finally:
+        del sys.modules["tensorflow"]
+
+
+with _without_python_api():
+    from tensorflow.core.protobuf import config_pb2, meta_graph_pb2
+    from tensorflow.lite.python.interpreter import Interpreter
+    from tensorflow.python.client import pywrap_tf_session as c_api
+    from tensorflow.python.framework import c_api_util, errors_impl, op_def_registry
+    from tensorflow.python.grappler import tf_optimizer
+
+__all__ = ["Interpreter", "OpError", "Session", "has_op", "inline_functions", "python_api"]
+OpError = errors_impl.OpError
 
 
 def has_op(name: str) -> bool:
+    if op_def_registry.get(name) is None:
+        python_api()  # It brings a few more.
     return op_def_registry.get(name) is not None
 
 
@@ -42,16 +77,22 @@ class Session:
         if settings.intra_op_parallelism_threads == 2:
             # Or every session would use the pool of the first, and none could have one thread.
             os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
-        self._graph = tf.Graph()
-        self._session = tf.compat.v1.Session(graph=self._graph, config=settings)
+        self._graph = c_api.PyGraph()
+        options = c_api.TF_NewSessionOptions(config=settings)
+        try:
+            self._session = c_api.TF_NewSession(self._graph, options)
+        finally:
+            c_api.TF_DeleteSessionOptions(options)
+        _when_freed(self, c_api.TF_DeleteSession, self._session)
 
     def extend(self, graph_def: bytes, prefix: str = "") -> None:
-        options = c_api_util.ScopedTFImportGraphDefOptions()
-        c_api.TF_ImportGraphDefOptionsSetPrefix(options.options, prefix)
-        c_api.TF_ImportGraphDefOptionsSetValidateColocationConstraints(options.options, False)
-        with c_api_util.tf_buffer(graph_def) as buffer, self._graph._c_graph.get() as graph:
-            results = c_api.TF_GraphImportGraphDefWithResults(graph, buffer, options.options)
+        scoped = c_api_util.ScopedTFImportGraphDefOptions()
+        c_api.TF_ImportGraphDefOptionsSetPrefix(scoped.options, prefix)
+        c_api.TF_ImportGraphDefOptionsSetValidateColocationConstraints(scoped.options, False)
+        with c_api_util.tf_buffer(graph_def) as buffer:
+            results = c_api.TF_GraphImportGraphDefWithResults(self._graph, buffer, scoped.options)
         c_api.TF_DeleteImportGraphDefResults(results)
+        c_api.ExtendSession(self._session)
 
     def callable(
         self,
@@ -64,9 +105,23 @@ class Session:
         """`inline` runs the ops on the caller's thread, which saves two thread hand-offs."""
         options = config_pb2.CallableOptions(feed=feeds, fetch=fetches, target=targets)
         options.run_options.inter_op_thread_pool = -1 if inline else 0
-        made = self._session._make_callable_from_options(options)
-        run, session = c_api.TF_SessionRunCallable, self._session._session
-        return lambda values: run(session, made._handle, values, None)
+        run, session = c_api.TF_SessionRunCallable, self._session
+        with c_api_util.tf_buffer(options.SerializeToString()) as buffer:
+            handle = c_api.TF_SessionMakeCallable(session, buffer)
+
+        def call(values: Sequence[Any]) -> list[Any]:
+            return run(session, handle, values, None)  # type: ignore[no-any-return]
+
+        _when_freed(call, self._release, handle)  # Which also keeps the session alive.
+        return call
+
+    def _release(self, handle: int) -> None:
+        c_api.TF_SessionReleaseCallable(self._session, handle)
+
+
+def _when_freed(owner: object, release: Callable[[Any], None], handle: Any) -> None:
+    # Not at exit, when another thread may still be running the model.
+    weakref.finalize(owner, release, handle).atexit = False
 
 
 def inline_functions(graph_def: bytes, keep: Iterable[str]) -> bytes:

@@ -39,11 +39,11 @@ class TFLiteLoader:
         return Inspection(stateful=_ASSIGN_VARIABLE in _op_codes(read(TFLITE_FILE)))
 
     def load(self, path: Path, options: LoadOptions) -> Servable:
-        from serving.loaders.runtime import tf
+        from serving.loaders.runtime import Interpreter
 
         # From memory: a mapped file that is overwritten in place would crash the process.
         content = (path / TFLITE_FILE).read_bytes()
-        return TFLiteServable(tf.lite.Interpreter(model_content=content), _op_codes(content))
+        return TFLiteServable(Interpreter(model_content=content), _op_codes(content))
 
 
 def _specs(details: Mapping[str, Any]) -> dict[str, TensorSpec]:

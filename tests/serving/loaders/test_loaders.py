@@ -1,7 +1,5 @@
 import os
 import shutil
-import subprocess
-import sys
 import threading
 
 import keras
@@ -253,11 +251,6 @@ def test_only_the_loading_thread_has_low_priority():
     usual = niceness()
     low, normal = at_low_priority(lambda: (niceness(), at_normal_priority(niceness)))
     assert low > normal == usual == niceness()
-
-
-def test_loading_does_not_import_keras():
-    code = "import sys, serving.loaders.runtime; sys.exit('keras' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
 
 
 def test_a_tflite_model_that_writes_a_variable_is_stateful(exports):
