@@ -92,7 +92,7 @@ class Grpc:
             reply = await router.recover(spec, call, key, deadline, reply)
             if len(reply.body) > self._send_limit:
                 text = b"The reply exceeds max_send_message_length."
-                await router.recover(spec, call, key, 0, Reply(0, Code.RESOURCE_EXHAUSTED, text))
+                raise router.failure(spec, call, Reply(0, Code.RESOURCE_EXHAUSTED, text))
         except ServingError as error:
             return self._refuse(stream, error)
         self._succeed(stream, spec, call, reply)

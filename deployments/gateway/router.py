@@ -70,11 +70,15 @@ class Router:
         while reply.code in (NOT_RUN, NOT_HERE):
             call.flags = REPLAY if reply.code == NOT_HERE else call.flags & REPLAY
             reply = await self._attempt(spec, call, key, deadline)
-        if not reply.code:
-            return reply
+        if reply.code:
+            raise self.failure(spec, call, reply)
+        return reply
+
+    def failure(self, spec: ModelSpec, call: Call, reply: Reply) -> ServingError:
+        """Counts it too."""
         code = Code(reply.code) if reply.code > 0 else Code.UNAVAILABLE
         self.metrics.failed(self.label(spec), reply.version, call.method, code, reply.signature)
-        raise ServingError(code, reply.body.decode() or "The replica died during the call.")
+        return ServingError(code, reply.body.decode() or "The replica died during the call.")
 
     def label(self, spec: ModelSpec) -> str:
         """Names from requests never become labels."""
