@@ -3,6 +3,9 @@
 import re
 from enum import IntEnum
 
+# TensorFlow Serving's exit code for a server that cannot start.
+CANNOT_START = 255
+
 
 class Code(IntEnum):
     OK = 0

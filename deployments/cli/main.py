@@ -11,15 +11,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 from deployments.logs import printable
-from serving.errors import ServingError, invalid
-
-# TensorFlow Serving's exit code for a server that cannot start.
-_CANNOT_START = 255
+from serving.errors import CANNOT_START, ServingError, invalid
 
 
 def tenserve() -> int:
     if sys.argv[1:2] == ["serve"]:
-        return _reporting(lambda: _serve(sys.argv[2:], drop_in=False), _CANNOT_START)
+        return _reporting(lambda: _serve(sys.argv[2:], drop_in=False), CANNOT_START)
     args = _parser().parse_args()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     command = getattr(importlib.import_module(f"deployments.cli.{args.module}"), args.command)
@@ -27,7 +24,7 @@ def tenserve() -> int:
 
 
 def tensorflow_model_server() -> int:
-    return _reporting(lambda: _serve(sys.argv[1:], drop_in=True), _CANNOT_START)
+    return _reporting(lambda: _serve(sys.argv[1:], drop_in=True), CANNOT_START)
 
 
 def _reporting(command: Callable[[], int], failure: int) -> int:

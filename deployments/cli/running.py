@@ -83,7 +83,10 @@ async def _follow(settings: Settings, started: threading.Event, stop: threading.
         loop.run_in_executor(None, stop.wait).add_done_callback(lambda _: watcher.stop.remote())
     while not (stop.is_set() and config.ray_address):
         try:
-            lines, gateway, waiting = await asyncio.wait_for(watcher.progress.remote(), 5)
+            if stop.is_set():
+                await asyncio.wait_for(watcher.stop.remote(), 5)  # The first may have been lost.
+            asked = watcher.progress.remote(listening)
+            lines, gateway, waiting, saved = await asyncio.wait_for(asked, 5)
         except Exception:
             _check_deployed()
             continue
@@ -101,7 +104,7 @@ async def _follow(settings: Settings, started: threading.Event, stop: threading.
                 "The ports open when these have a version available: %s", ", ".join(waiting[:20])
             )
         awaited = waiting
-        if stop.is_set() and (not gateway or gateway.stopped):
+        if stop.is_set() and saved and (not gateway or gateway.stopped):
             return
 
 

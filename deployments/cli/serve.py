@@ -16,7 +16,7 @@ from deployments.cli.supervise import Parent, supervise
 from deployments.logs import logger
 from serving.config.server import ServerConfig
 from serving.config.settings import read_settings
-from serving.errors import ServingError, describe
+from serving.errors import CANNOT_START, ServingError, describe
 
 
 def serve(config: ServerConfig, patient: bool, warnings: list[str]) -> int:
@@ -69,7 +69,7 @@ def _run(
         running.run(settings, folder, token, started, stop, end)
         logger.info("Stopped")
     except ServingError as error:
-        end(255, error.message)
+        end(CANNOT_START, error.message)
     except Exception as error:
-        end(255, describe(error))
+        end(CANNOT_START, describe(error))
     end(0)

@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from deployments.logs import logger
+from serving.errors import CANNOT_START
 
 _PR_SET_CHILD_SUBREAPER = 36
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -83,7 +84,7 @@ def supervise(
         pass  # As PID 1, every orphan is ours to reap.
     _end_descendants(leftovers)
     code = os.waitstatus_to_exitcode(ended[1])
-    if code not in (0, 255):
+    if code not in (0, CANNOT_START):
         logger.error("The server ended unasked: its Ray died, or it was killed.")
     return code if code >= 0 else 128 - code
 

@@ -19,6 +19,7 @@ from serving.protocol.messages import (
     NOT_RUN,
     PATIENCE_SECONDS,
     REPLAY,
+    TIMED_OUT,
     Batching,
     Call,
     Message,
@@ -53,6 +54,7 @@ class Dispatcher:
         self.running = self.peak = 0
         self.retired = self.lost_calls = False
         self.batch_waits: list[float] = []
+        self.batches: list[tuple[int, int]] = []
         self._config, self._max_bytes = config, config.max_queued_bytes
         self._loop = asyncio.get_running_loop()
         self._bytes = 0
@@ -154,15 +156,19 @@ class Dispatcher:
             lane.send(Message(self.route.instance, calls, batching))
 
     def _fill(self, lane: Lane, size: int, now: float) -> list[Call]:
-        calls, waiting, take = [], lane.waiting, self.queue.popleft
+        calls, waiting, queue = [], lane.waiting, self.queue
+        pending = queue[0]
         taken, most = 0, _BATCH_BYTES if self.route.batching else _MESSAGE_BYTES
         for index in range(size):
-            pending = take()
+            # A call that was lost may be what killed the replica, so it takes no other along again.
+            if index and (queue[0].retried or pending.retried):
+                break
+            pending = queue.popleft()
             call = pending.call
             taken += len(call.body)
             call.index, call.seconds_left = index, pending.deadline - now
             if pending.deadline <= now or pending.future.done():
-                pending.end(Code.DEADLINE_EXCEEDED, b"The call timed out in the queue.")
+                pending.end(Code.DEADLINE_EXCEEDED, TIMED_OUT)
                 continue
             waiting[index] = pending
             calls.append(call)
@@ -180,6 +186,8 @@ class Dispatcher:
                 continue
             reply.version = version
             seconds += reply.work_seconds
+            if reply.extra:
+                self.batches += reply.extra.batches
             if not pending.future.done():
                 pending.future.set_result(reply)
         if not waiting:
@@ -230,9 +238,6 @@ class Dispatcher:
                 pending.retried = True
                 pending.call.flags |= REPLAY
                 self._requeue(pending)
-        if waiting:
-            # One of them may be what killed the replica, and should not take the others again.
-            self._alone_until = monotonic() + 2
         self._loop.call_soon(self._dispatch)
 
     def _sweep(self) -> None:
@@ -257,7 +262,7 @@ class Dispatcher:
         for pending in self.queue:
             waited = now - pending.queued_at
             if pending.deadline <= now:
-                pending.end(Code.DEADLINE_EXCEEDED, b"The call timed out in the queue.")
+                pending.end(Code.DEADLINE_EXCEEDED, TIMED_OUT)
             elif stranded and self.retired:
                 pending.end(NOT_HERE if pending.retried else NOT_RUN)  # The caller routes it anew.
             elif stranded and waited > _MAX_WAIT_SECONDS:

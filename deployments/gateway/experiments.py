@@ -8,9 +8,10 @@ from time import monotonic
 
 from deployments.gateway.dispatcher import Dispatcher
 from serving.errors import Code, ServingError
-from serving.lifecycle.record import SHADOW, WARM, Evidence, Tally
+from serving.lifecycle.evidence import Evidence, Tally
+from serving.lifecycle.record import SHADOW, WARM
 from serving.lifecycle.table import Experiment, ModelRoutes, Route, Table, pick
-from serving.protocol.messages import JUDGE, NOT_REPLAYED, REPLAY, Call, Reply
+from serving.protocol.messages import JUDGE, NOT_REPLAYED, NOT_RUN, REPLAY, Call, Reply
 
 _RECENT_CALLS, _RECENT_BYTES = 16, 4 << 20
 _MAX_MIRRORED = 4  # In flight at once, for one candidate.
@@ -27,7 +28,7 @@ def _is_good(reply: Reply) -> bool:
 
 def _says_nothing(reply: Reply) -> bool:
     """The call never reached the model, for reasons that are neither its nor the input's."""
-    return reply.code < 0 or reply.code == Code.CANCELLED
+    return reply.code < 0
 
 
 def _count(tally: Tally, reply: Reply, other: Reply | None = None) -> None:
@@ -73,7 +74,7 @@ class Experiments:
             return self._dispatchers[route.instance].submit(call, monotonic(), deadline)
         except (KeyError, ServingError):
             shed = asyncio.get_running_loop().create_future()
-            shed.set_result(Reply(0, Code.CANCELLED, b""))
+            shed.set_result(Reply(0, NOT_RUN, b""))
             return shed
 
     def _evidence(self, experiment: Experiment) -> Evidence:
@@ -147,7 +148,7 @@ class Experiments:
         if _is_good(reply):
             _count(self._evidence(experiment).candidate, reply)
             return reply
-        flags = call.flags if reply.code == Code.CANCELLED else call.flags | REPLAY
+        flags = call.flags if reply.code == NOT_RUN else call.flags | REPLAY
         if route.instance not in self._dispatchers:
             return reply
         call.flags = flags

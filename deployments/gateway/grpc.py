@@ -150,7 +150,7 @@ async def _unframe(stream: Stream, frame: bytes, limit: int) -> memoryview:
     if not frame[0]:
         return message
     encoding = stream.headers.get(b"grpc-encoding", b"")
-    return memoryview(await asyncio.to_thread(framing.decompress, message, encoding, limit))
+    return memoryview(await stream.connection.port.unpack(message, encoding, limit))
 
 
 async def _messages(stream: Stream) -> AsyncIterator[memoryview]:

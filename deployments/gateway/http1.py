@@ -186,7 +186,8 @@ class Connection(port.Connection):
         if self.work and not unsent:
             return
         if unsent or self._request or self._head_bytes:
-            if quiet > config.read_timeout_seconds:
+            overdue = self._request and self.port.is_overdue(self._request.started, now)
+            if overdue or quiet > config.read_timeout_seconds:
                 self.transport.abort()
         elif self.port.closing or quiet > most_idle:
             self.transport.close()

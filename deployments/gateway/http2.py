@@ -210,8 +210,9 @@ class Connection(port.Connection):
             self.transport.abort()
         elif not self._done:
             for stream in list(self._streams.values()):
-                if not stream.ended and now - stream.active_at > stall:
-                    error = ServingError(Code.DEADLINE_EXCEEDED, "The request stopped arriving.")
+                slow = not stream.arrived and self.port.is_overdue(stream.started, now)
+                if not stream.ended and (slow or now - stream.active_at > stall):
+                    error = ServingError(Code.DEADLINE_EXCEEDED, "The request arrived too slowly.")
                     self._app.fail(stream, error)
             self._go_away_if_due(now, 0 if self._streams or unsent else quiet)
         elif not unsent and (min(quiet, silent) > _LINGER_SECONDS or quiet > stall):

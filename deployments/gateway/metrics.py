@@ -7,7 +7,7 @@ import numpy as np
 
 from deployments.gateway.dispatcher import Dispatcher
 from serving.errors import Code
-from serving.lifecycle.record import BUCKET_RATIO, Tally
+from serving.lifecycle.evidence import BUCKET_RATIO, Tally
 from serving.lifecycle.table import Table
 from serving.metrics import Histogram, Numbers, render
 from serving.protocol.messages import Method, Reply
@@ -20,7 +20,6 @@ _APIS = ("predict", "classify", "regress", "Predict", "Classify", "Regress", "Mu
 class Metrics:
     def __init__(self) -> None:
         self._times: dict[tuple[str, Any, int, str], list[float]] = {}
-        self._batches: list[tuple[int, int]] = []
         self._table = Table()
         self.traffic: dict[tuple[str, int], Tally] = {}
         self._count = Numbers(f"{_TF}request_count", "Requests.", "model_name", "status")
@@ -87,11 +86,9 @@ class Metrics:
             self._times[key] += seconds, reply.run_seconds
         except KeyError:
             self._times[key] = [seconds, reply.run_seconds]
-        if reply.extra:
-            self._batches += reply.extra.batches
-            if method == Method.MULTI_INFERENCE:
-                self._examples.add((model,), [reply.extra.examples])
-                self._example_total.add((model,), reply.extra.examples)
+        if reply.extra and method == Method.MULTI_INFERENCE:
+            self._examples.add((model,), [reply.extra.examples])
+            self._example_total.add((model,), reply.extra.examples)
 
     def failed(
         self, model: str, version: int | None, method: int | None, code: Code, signature: str = ""
@@ -107,9 +104,16 @@ class Metrics:
         self._count.add((model, "OK"))
         self._latency.add((model, "", "REST"), [seconds * 1e6])
 
-    def waited(self, pool: str, seconds: list[float]) -> None:
-        if seconds:
-            self._waits.add((pool,), np.array(seconds) * 1e6)
+    def batched(self, pool: str, waits: list[float], batches: list[tuple[int, int]]) -> None:
+        if waits:
+            self._waits.add((pool,), np.array(waits) * 1e6)
+        if batches:
+            given, run = np.array(batches).T
+            self._input_rows.add((), given)
+            self._run_rows.add((), run)
+            self._runs.add((), len(run))
+            for size in np.unique(run):
+                self._padding.add((str(size),), (run - given)[run == size])
 
     def collect(self, table: Table) -> None:
         times, self._times = self._times, {}
@@ -127,14 +131,6 @@ class Metrics:
             )
             spread = dict(zip(buckets.astype(int).tolist(), counts.tolist(), strict=True))
             self.traffic.setdefault((model, version), Tally()).add(Tally(len(whole), times=spread))
-        if self._batches:
-            given, run = np.array(self._batches).T
-            self._batches = []
-            self._input_rows.add((), given)
-            self._run_rows.add((), run)
-            self._runs.add((), len(run))
-            for size in np.unique(run):
-                self._padding.add((str(size),), (run - given)[run == size])
         if table is not self._table:
             self._table = table
             known = {(name, str(s.version)) for name, m in table.models.items() for s in m.statuses}

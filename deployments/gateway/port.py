@@ -4,11 +4,16 @@ import asyncio
 import socket
 import ssl
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
 from serving.config.server import ServerConfig
+from serving.errors import ServingError
 from serving.protocol import framing
+from serving.protocol.messages import LARGE_BODY
+
+_TIMEOUTS_FOR_A_BODY = 10
 
 
 class Connection(asyncio.Protocol):
@@ -40,7 +45,7 @@ class Port:
         self.config, self.max_body = config, max_body
         self.connections: set[Connection] = set()
         self.closing = False
-        self.reading = 0  # Bytes of bodies that have not all arrived.
+        self.reading = 0  # Bytes of bodies that have not all arrived, or wait to be unpacked.
         self._max_reading = max(config.max_queued_bytes, 2 * max_body)
         self._socket = listening
         self._stop: list[Callable[[], object]] = [listening.close]
@@ -51,6 +56,22 @@ class Port:
             raise framing.too_large(self.max_body)
         if self.reading > self._max_reading:
             raise framing.too_many_uploads()
+
+    def is_overdue(self, began: float, now: float) -> bool:
+        """A body that trickles in holds its share of `reading` all that time."""
+        return now - began > _TIMEOUTS_FOR_A_BODY * self.config.read_timeout_seconds
+
+    async def unpack(self, body: bytes | memoryview, encoding: bytes, limit: int) -> bytes:
+        """A small one does not wait behind the large."""
+        with suppress(ServingError):
+            if len(body) < LARGE_BODY:
+                return framing.decompress(body, encoding, min(limit, LARGE_BODY))
+        self.reading += len(body)
+        try:
+            self.check_upload(0)
+            return await asyncio.to_thread(framing.decompress, body, encoding, limit)
+        finally:
+            self.reading -= len(body)
 
     async def open(self, connect: Callable[[], Connection], tls: ssl.SSLContext | None) -> None:
         # After this timeout a closing TLS connection is cut, even while its reply is moving.

@@ -13,7 +13,7 @@ from deployments.gateway.operations import Response
 from serving.errors import Code, ServingError, invalid
 from serving.protocol import addressing, framing, json_document, status
 from serving.protocol.addressing import REST_METHODS, ModelSpec
-from serving.protocol.messages import Call, Reply
+from serving.protocol.messages import TIMED_OUT, Call, Reply
 
 _JSON = b"content-type: application/json\r\n"
 _CORS = (
@@ -43,14 +43,34 @@ class Rest:
             raise framing.too_large(self._limit)
 
     def handle(self, request: Request) -> asyncio.Future[Any]:
-        inference, headers = _inference(request.method, request.target), request.headers
-        if not inference or request.error or b"content-encoding" in headers:
+        inference = _inference(request.method, request.target)
+        if not inference or request.error:
             return self._in_a_task(request, self._other(request))
-        # The common call needs no task, which would cost more than all the rest.
-        call = Call(0, inference[1], 0, 0.0, memoryview(request.body))
-        key, started = headers.get(b"x-routing-key", b""), request.started
-        future = self._router.submit(inference[0], call, key, started, started + self._timeout)
-        future.add_done_callback(partial(self._replied, request, inference[0], call))
+        if b"content-encoding" in request.headers:
+            return asyncio.create_task(self._unpack(request, *inference))
+        return self._submit(request, inference[0], inference[1], request.body)
+
+    async def _unpack(self, request: Request, spec: ModelSpec, method: int) -> None:
+        body, encoding = request.body, request.headers[b"content-encoding"].strip()
+        try:
+            if encoding.lower() not in (b"", b"identity"):
+                unpacking = request.connection.port.unpack(body, encoding, self._limit)
+                body = await asyncio.wait_for(unpacking, self._timeout)
+        except Exception as error:
+            late = ServingError(Code.DEADLINE_EXCEEDED, TIMED_OUT.decode())
+            failure = late if type(error) is TimeoutError else self._context.as_serving_error(error)
+            self._router.metrics.failed(self._router.label(spec), None, method, failure.code)
+            return self._respond(request, *self._failure(request, failure))
+        request.connection.work = self._submit(request, spec, method, body)
+
+    def _submit(
+        self, request: Request, spec: ModelSpec, method: int, body: bytes
+    ) -> asyncio.Future[Reply]:
+        """With no task, which would cost more than all the rest."""
+        call, started = Call(0, method, 0, 0.0, memoryview(body)), request.started
+        key = request.headers.get(b"x-routing-key", b"")
+        future = self._router.submit(spec, call, key, started, started + self._timeout)
+        future.add_done_callback(partial(self._replied, request, spec, call))
         return future
 
     def _replied(
@@ -121,18 +141,10 @@ class Rest:
             spec, action = addressing.parse_url(request.method.decode(), path)
             if request.error:
                 raise request.error
-            if action not in REST_METHODS:
-                return self._describe(request, spec, action)
-            body, encoding = request.body, request.headers[b"content-encoding"].strip()
-            if encoding.lower() not in (b"", b"identity"):
-                body = await asyncio.to_thread(framing.decompress, body, encoding, self._limit)
+            return self._describe(request, spec, action)
         except ServingError as error:
             router.metrics.failed(router.label(spec), None, None, error.code)
             raise
-        call = Call(0, REST_METHODS[action], 0, 0.0, memoryview(body))
-        key = request.headers.get(b"x-routing-key", b"")
-        reply = await router.submit(spec, call, key, monotonic(), request.started + self._timeout)
-        return await self._recover(request, spec, call, reply)
 
     def _describe(self, request: Request, spec: ModelSpec, action: str) -> Response:
         table, headers = self._router.table, self._headers

@@ -69,7 +69,11 @@ class Router:
         """Routes anew a call whose version went away. Counts and raises any other failure."""
         while reply.code in (NOT_RUN, NOT_HERE):
             call.flags = REPLAY if reply.code == NOT_HERE else call.flags & REPLAY
-            reply = await self._attempt(spec, call, key, deadline)
+            try:
+                reply = await self._attempt(spec, call, key, deadline)
+            except asyncio.CancelledError:
+                self.metrics.failed(self.label(spec), None, call.method, Code.CANCELLED)
+                raise
         if reply.code:
             raise self.failure(spec, call, reply)
         return reply
@@ -110,8 +114,8 @@ class Router:
         now = monotonic()
         for instance, dispatcher in list(self.dispatchers.items()):
             if batching := dispatcher.route.batching:
-                self.metrics.waited(batching.pool_name, dispatcher.batch_waits)
-            dispatcher.batch_waits = []
+                self.metrics.batched(batching.pool_name, dispatcher.batch_waits, dispatcher.batches)
+            dispatcher.batch_waits, dispatcher.batches = [], []
             dispatcher.targets.tidy(now)
             if dispatcher.retired and not (dispatcher.queue or dispatcher.running):
                 self.dispatchers.pop(instance).targets.close()

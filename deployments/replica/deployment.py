@@ -99,8 +99,8 @@ class Replica:
         return self._address if instance in self._loaded else None
 
     async def _load(self, instance: str, spec: Spec) -> None:
+        work = partial(loading.load, spec, self._staging, not (self._loaded or self._begun))
         self._begun.add(instance)
-        work = partial(loading.load, spec, self._staging, not self._loaded)
         # Never in a shared replica, where a slow thread that holds the GIL stalls the others.
         lowered = partial(at_low_priority, work) if self._host.has_neighbours else work
         try:

@@ -44,12 +44,16 @@ class SocketServer:
 
     def _accept(self) -> None:
         while True:
-            connection = _Connection(self._listener.accept()[0])
-            connection.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
-            self.connections.add(connection)
-            threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
+            try:
+                accepted = self._listener.accept()[0]
+                threading.Thread(target=self._serve, args=(accepted,), daemon=True).start()
+            except (OSError, RuntimeError):  # Out of descriptors or of threads, for now.
+                accepted = None  # Closes it, so that the gateway turns to another replica.
+                time.sleep(0.1)
 
-    def _serve(self, connection: _Connection) -> None:
+    def _serve(self, accepted: socket.socket) -> None:
+        accepted.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
+        self.connections.add(connection := _Connection(accepted))
         try:
             with (
                 suppress(OSError),

@@ -15,7 +15,7 @@ from deployments.gateway.deployment import Gateway
 from deployments.replica.deployment import Replica
 from serving.config.settings import Listener, Settings
 from serving.engine.loading import Staging
-from serving.lifecycle.state import Host
+from serving.lifecycle.state import Cluster, Host
 
 _CRASH = "Its process died while loading: a crash in native code, or too little memory."
 
@@ -27,14 +27,6 @@ class Child:
 
 
 AS_IT_IS = Child(0, object)  # Neither deployed nor deleted.
-
-
-@dataclass(frozen=True)
-class Observed:
-    apps: set[str]
-    crashed: dict[str, str]
-    nodes: set[str]
-    gpus: tuple[int, ...]
 
 
 def _actor_options(**options: Any) -> dict[str, Any]:
@@ -94,10 +86,11 @@ class Children:
     """Its methods block, on Serve's controller."""
 
     def __init__(self, prefix: str) -> None:
-        self._prefix = f"{prefix}-"
+        self.prefix, self._prefix = prefix, f"{prefix}-"
         self._deployed: dict[str, int] = {}
         self._seen: set[str] = set()
         self._given_up: set[str] = set()
+        self._unbuilt: dict[str, str] = {}
 
     def deploy(self, wanted: dict[str, Child]) -> None:
         wanted = {name: child for name, child in wanted.items() if name not in self._given_up}
@@ -106,13 +99,15 @@ class Children:
             for name, child in wanted.items()
             if child.replicas not in (0, self._deployed.get(name))
         }
-        if changed:
-            logs = worker.OPTIONS["logging_config"]
-            targets = [
-                serve.RunTarget(child.build(), name, None, logs) for name, child in changed.items()
-            ]
+        self._unbuilt, targets, logs = {}, [], worker.OPTIONS["logging_config"]
+        for name, child in changed.items():
+            try:
+                targets.append(serve.RunTarget(child.build(), name, None, logs))
+            except ValueError as error:  # Ray refuses its resources. The others must go on.
+                self._unbuilt[name] = str(error)
+        if targets:
             ray_private.run_apps(targets)
-            self._deployed |= {name: child.replicas for name, child in changed.items()}
+            self._deployed |= {each.name: changed[each.name].replicas for each in targets}
         for name in self._deployed.keys() - wanted.keys():
             ray_private.delete_app(name)
             del self._deployed[name]
@@ -132,7 +127,7 @@ class Children:
             time.sleep(0.2)
         self.deploy({})
 
-    def observe(self) -> Observed:
+    def observe(self) -> Cluster:
         apps = {
             name: app
             for name, app in serve.status().applications.items()
@@ -148,9 +143,10 @@ class Children:
         crashed = {
             name: _reason(app) for name, app in apps.items() if app.status == "DEPLOY_FAILED"
         }
-        nodes = [node for node in ray.nodes() if node["Alive"]]
-        gpus = tuple(sorted(int(node["Resources"].get("GPU", 0)) for node in nodes))
-        return Observed(set(apps), crashed, {node["NodeID"] for node in nodes}, gpus)
+        nodes = ray.nodes()
+        gpus = sorted(int(node["Resources"].get("GPU", 0)) for node in nodes if node["Alive"])
+        dead = frozenset(node["NodeID"] for node in nodes if not node["Alive"])
+        return Cluster(set(apps), crashed | self._unbuilt, tuple(gpus), dead)
 
 
 def _reason(app: Any) -> str:

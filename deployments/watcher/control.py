@@ -10,9 +10,9 @@ from dataclasses import replace
 
 import ray
 
-from deployments.watcher import children, memory
+from deployments.watcher import children, handover
 from deployments.watcher.children import Child, Children
-from deployments.watcher.memory import Memory
+from deployments.watcher.handover import Handover
 from deployments.watcher.pollers import POLL_DEADLINE_SECONDS, Poller
 from deployments.watcher.telemetry import Log, Traffic
 from serving.errors import Code, ServingError, describe
@@ -29,14 +29,13 @@ _GATEWAY_LINGER_SECONDS = 20.0
 
 
 class Control:
-    def __init__(self, app: str, state: Memory, apps: Children, log: Log) -> None:
-        self._app, self._memory, self._children, self._log = app, state, apps, log
+    def __init__(self, app: str, state: Handover, apps: Children, log: Log) -> None:
+        self._app, self._state, self._children, self._log = app, state, apps, log
         self.manager, self._journal, self.traffic = state.manager, state.manager.journal, Traffic()
         self.table: Table = self.manager.table  # Remembered already, so safe to show.
         self.pollers: dict[str, Poller] = {}
         self.head = ray.get_runtime_context().get_node_id()
         self._nodes = {self.head: 0.0}  # When each last held a replica.
-        self._alive: set[str] | None = None
         self._loop = asyncio.get_running_loop()
         self._wake, self._act, self._published = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._wanted: dict[str, Child] = {}
@@ -102,7 +101,7 @@ class Control:
         shape = table.serial, manager.generation, counts
         if shape != self._remembered:
             # Before anyone acts on it, so that the next watcher knows of whatever was done.
-            await asyncio.to_thread(memory.store, self._app, pickle.dumps(self._memory))
+            await asyncio.to_thread(handover.store, self._app, pickle.dumps(self._state))
             self._remembered, self._wanted = shape, wanted
             self._act.set()
         if table is not self.table:
@@ -186,7 +185,7 @@ class Control:
         self._nodes = {
             node: at
             for node, at in self._nodes.items()
-            if now - at < _GATEWAY_LINGER_SECONDS and (self._alive is None or node in self._alive)
+            if now - at < _GATEWAY_LINGER_SECONDS and node not in fleet.dead_nodes
         }
         wanted = {
             name: children.host_child(self._app, host, settings)
@@ -218,11 +217,12 @@ class Control:
                 self._journal.say(f"Serve's controller is away: {describe(error)}", logging.WARNING)
                 await asyncio.sleep(2)
                 continue
-            self._alive = seen.nodes
             for name in filter(self._children.is_gateway, seen.crashed):
                 self._journal.say(f"{name}: {seen.crashed[name]}", logging.ERROR)
                 self._children.start_afresh(name)
-            manager.hear_cluster(seen.apps, seen.crashed, seen.gpus, time.time())
+            if seen.crashed or seen.apps != manager.fleet.apps:
+                self.wake()
+            manager.hear_cluster(seen, time.time())
             instances = (
                 each for model in manager.models.values() for each in model.instances.values()
             )

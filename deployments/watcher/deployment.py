@@ -12,10 +12,10 @@ from ray import serve
 
 from deployments import logs, worker
 from deployments.environment import RUN_FOLDER
-from deployments.watcher import memory, telemetry
+from deployments.watcher import handover, telemetry
 from deployments.watcher.children import Children
 from deployments.watcher.control import Control
-from deployments.watcher.memory import Memory
+from deployments.watcher.handover import Handover
 from deployments.watcher.reloads import Reloads
 from serving.config.models import ModelConfig
 from serving.config.server import ServerConfig
@@ -48,10 +48,10 @@ def _returns_errors(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awai
     return wrapped
 
 
-def _start(app: str, settings: Settings, apps: Children) -> Memory:
+def _start(app: str, settings: Settings, apps: Children) -> Handover:
     """Take over from the last watcher, if its children still run."""
     seen = apps.observe()
-    state = memory.recall(app) if seen.apps else None
+    state = handover.recall(app) if seen.apps else None
     try:
         models = read_models(settings.config)
     except ServingError:
@@ -61,9 +61,9 @@ def _start(app: str, settings: Settings, apps: Children) -> Memory:
     if state is None:
         # Names never repeat those of an earlier watcher's apps, which may still be ending.
         fleet = Fleet(
-            f"{app}.tenserve", seen.gpus, issued=int(time.time()) % 10**6 * 1000 * bool(seen.apps)
+            apps.prefix, seen.gpus, issued=int(time.time()) % 10**6 * 1000 * bool(seen.apps)
         )
-        state = Memory(Manager(settings, fleet), (), tuple(model.base_path for model in models))
+        state = Handover(Manager(settings, fleet), (), tuple(model.base_path for model in models))
     manager, before = state.manager, state.manager.settings.config
     # A restart alone changes no model, and a change in a polled file must be read twice.
     polled = (
@@ -122,7 +122,8 @@ class Watcher:
         control.traffic.add(report.traffic, now)
         self._manager.hear_gateway(report, now)
         report.lines, report.traffic, report.evidence = [], {}, {}
-        if not before or before[1].serial != report.serial or report.lost:
+        same = before and (before[1].serial, *before[1].load) == (report.serial, *report.load)
+        if report.lost or not same:
             control.wake()
         if report.serial == control.table.serial:
             scales = any(model.config.replicas for model in self._manager.models.values())
@@ -132,20 +133,23 @@ class Watcher:
 
     async def stop(self) -> None:
         """Have the gateways finish their calls, because the embedded Ray is about to end."""
-        self._stopping = True
-        self._control.interrupt()
-        self._log.add([Line(logging.INFO, "Finishing accepted calls", {})])
+        if not self._stopping:
+            self._stopping = True
+            self._control.interrupt()
+            self._log.add([Line(logging.INFO, "Finishing accepted calls", {})])
 
-    async def progress(self) -> tuple[list[Line], GatewayReport | None, list[str]]:
-        """For the command that started the server: the log, the head's gateway, unready models."""
-        stop = self._stopping
-        heard = self._manager.fleet.gateways.get(await self.head_gateway())
-        await self._log.wait(3.0 if heard and heard[1].listening and not stop else 0.1)
+    async def progress(
+        self, announced: bool
+    ) -> tuple[list[Line], GatewayReport | None, list[str], bool]:
+        """For the command that started the server.
+
+        The log, the head's gateway, the unready models, and whether every verdict is stored.
+        """
+        await self._log.wait(3.0 if announced and not self._stopping else 0.1)
         await asyncio.sleep(0.05)
-        if not self._control.is_saved() and stop:
-            await asyncio.sleep(1)
+        heard = self._manager.fleet.gateways.get(await self.head_gateway())
         waiting = [] if self._control.table.ready else self._manager.waiting_for()
-        return self._log.take(), heard and heard[1], waiting
+        return self._log.take(), heard and heard[1], waiting, self._control.is_saved()
 
     async def head_gateway(self) -> str:
         return self._control.gateway_name(self._control.head)
@@ -201,13 +205,12 @@ class Watcher:
     @_returns_errors
     async def reload(self, models: Sequence[ModelConfig], trusted: bool) -> dict[str, int]:
         """Returns how much each load counter rose."""
-        manager = self._manager
-        attempts, micros = manager.journal.loads.total(), manager.journal.load_micros.total()
+        journal = self._manager.journal
+        attempts, micros = journal.loads.copy(), journal.load_micros.copy()
         await self._reloads.push(models, trusted)
         return {
-            "/tensorflow/cc/saved_model/load_attempt_count": manager.journal.loads.total()
-            - attempts,
-            "/tensorflow/cc/saved_model/load_latency": manager.journal.load_micros.total() - micros,
+            "/tensorflow/cc/saved_model/load_attempt_count": (journal.loads - attempts).total(),
+            "/tensorflow/cc/saved_model/load_latency": (journal.load_micros - micros).total(),
         }
 
     async def metrics(self) -> bytes:
@@ -226,4 +229,4 @@ class Watcher:
         own = (await asyncio.to_thread(serve.status)).applications.get(self._app)
         if own is None or own.status == "DELETING":
             await asyncio.to_thread(self._children.remove_all)
-            await asyncio.to_thread(memory.forget, self._app)
+            await asyncio.to_thread(handover.forget, self._app)

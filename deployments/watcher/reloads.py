@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 
-from deployments.watcher.memory import Memory
+from deployments.watcher.handover import Handover
 from serving.config import model_file, reload_rules
 from serving.config.models import ModelConfig
 from serving.config.settings import read_models
@@ -15,10 +15,10 @@ _LISTING_SECONDS = 45.0
 
 
 class Reloads:
-    def __init__(self, memory: Memory, settled: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, state: Handover, settled: Callable[[], Awaitable[None]]) -> None:
         """`settled` returns when the gateways route by the present state."""
-        self._memory, self._manager, self._settled = memory, memory.manager, settled
-        self._journal = memory.manager.journal
+        self._state, self._manager, self._settled = state, state.manager, settled
+        self._journal = state.manager.journal
         self._one_at_a_time = asyncio.Lock()
         self.problem = ""
         self.rejected = 0
@@ -44,7 +44,7 @@ class Reloads:
         # A file caught half-written may still parse.
         if not same and (read_twice or model_file.only_adds(current, models)):
             self._manager.configure(models)
-            self._memory.configured = models
+            self._state.configured = models
             self._journal.say("Applied the changed config file.")
             await self._settled()
 
@@ -56,7 +56,7 @@ class Reloads:
                 models = model_file.keep_own_settings(current, models)
                 if not trusted:
                     roots = manager.settings.config.reload_roots
-                    reload_rules.check_paths(models, current, self._memory.paths_at_start, roots)
+                    reload_rules.check_paths(models, current, self._state.paths_at_start, roots)
                 manager.check(models)
                 names = {model.name for model in current}
                 new = [model for model in models if model.name not in names]

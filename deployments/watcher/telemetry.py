@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import Any
 
 from serving.lifecycle import explain
+from serving.lifecycle.evidence import Tally, quantile
 from serving.lifecycle.journal import Line
 from serving.lifecycle.manager import Manager
-from serving.lifecycle.record import Tally, quantile
 from serving.metrics import Histogram, Numbers, render
 
 logger = logging.getLogger("tenserve")

@@ -146,6 +146,10 @@ class Resources(Section):
     memory: int | None = Field(None, gt=0)
     accelerator_type: str | None = None
 
+    @property
+    def reserves(self) -> bool:
+        return bool(self.cpus or self.gpus or self.memory or self.accelerator_type)
+
     @field_validator("gpus")
     @classmethod
     def _whole_or_fraction(cls, value: float | None) -> float | None:

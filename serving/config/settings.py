@@ -174,6 +174,8 @@ def _channel(config: ServerConfig, notes: list[str]) -> dict[str, int]:
             notes.append(f"The channel argument {key} has no effect: this is not gRPC's C core.")
         elif not value.removeprefix("-").isdecimal():
             raise invalid(f"--grpc_channel_arguments: {key} needs a whole number.")
+        elif key.endswith("_message_length") and not 0 <= int(value) < 2**31 - 1:
+            channel[key.removeprefix("grpc.")] = 2**31 - 1  # Both mean no limit.
         elif 0 < int(value) < 2**31 - 1:
             channel[key.removeprefix("grpc.")] = int(value)
     return channel

@@ -13,6 +13,11 @@ from serving.protocol.signature import Signature, Tensor, Tensors
 
 # A run's place in its group, and the range of its rows.
 Piece = tuple[int, int, int]
+# An output may have as many rows as a batch by chance, and be cut among the wrong callers. So this
+# many of a signature's first rows are also run one by one, and each must give one row.
+PROBED_ROWS = 64
+_MAX_OUTPUT_SETS = 1024
+_NEVER = -1
 
 
 def may_join(signature: Signature) -> bool:
@@ -58,17 +63,17 @@ def _pad(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 class Batcher:
     def __init__(self, servable: Servable, max_bytes: int) -> None:
         self._servable, self._max_bytes = servable, max_bytes
-        # By (signature, outputs): whether every output has one row for each row of input.
-        self._row_for_row: dict[tuple[str, tuple[str, ...]], bool] = {}
+        # By (signature, outputs): how many rows are still to be probed, or _NEVER to join them.
+        self._to_probe: dict[tuple[str, tuple[str, ...]], int] = {}
         self._joinable = {name: may_join(each) for name, each in servable.signatures.items()}
 
     def group_key(self, run: Run, settings: Batching) -> tuple[int, tuple[Any, ...] | None]:
         """The run's rows, and a key that runs which can be joined share."""
         signature, inputs, outputs = run
-        rows = count_rows(inputs)
-        if not rows or not self._joinable[signature]:
-            return 1, None
-        if self._row_for_row.get((signature, outputs)) is False:
+        rows, key = count_rows(inputs), (signature, outputs)
+        if key not in self._to_probe and len(self._to_probe) < _MAX_OUTPUT_SETS:
+            self._to_probe[key] = PROBED_ROWS if self._joinable[signature] else _NEVER
+        if not rows or self._to_probe.get(key, _NEVER) == _NEVER:
             return 1, None
         if rows > settings.max_rows:
             raise invalid(
@@ -76,7 +81,7 @@ class Batcher:
                 "Send fewer rows, or raise max_batch_size."
             )
         shapes = [t.ndim if settings.pad and t.size else t.shape[1:] for t in inputs.values()]
-        return rows, (signature, outputs, *shapes)
+        return rows, (key, *shapes)
 
     def run(
         self, runs: Sequence[Run], sizes: Sequence[int], settings: Batching
@@ -85,29 +90,36 @@ class Batcher:
         signature, _, outputs = runs[0]
         if len(runs) == 1 and sizes[0] <= settings.run_rows and not settings.allowed_sizes:
             return [None], [(sizes[0], sizes[0])]
-        inputs = (
-            self._padded([run[1] for run in runs]) if settings.pad else [run[1] for run in runs]
-        )
+        inputs = [run[1] for run in runs]
+        if settings.pad:
+            inputs = self._padded(inputs)
         parts: list[list[Tensors]] = [[] for _ in runs]
         failed: set[int] = set()
         batches = []
         for batch in pack(sizes, settings) if inputs else ():
             rows = sum([end - start for _, start, end in batch])
             size = next((size for size in settings.allowed_sizes if size >= rows), rows)
-            joined = {}
-            for name in inputs[0]:
-                pieces = [inputs[place][name][start:end] for place, start, end in batch]
-                joined[name] = np.concatenate(pieces + [pieces[0][:1]] * (size - rows))
-            results = self._run_joined(signature, joined, outputs, size)
-            if results is None:
+            joined = self._join(inputs, batch, size - rows)
+            results = joined and self._run_joined((signature, joined, outputs), rows)
+            if not results:
                 failed.update(place for place, _, _ in batch)
                 continue
             batches.append((rows, size))
             at = 0
             for place, start, end in batch:
-                parts[place].append({k: v[at : at + end - start] for k, v in results.items()})
-                at += end - start
+                parts[place].append(_rows(results, at, at := at + end - start))
         return [None if i in failed else _rejoin(part) for i, part in enumerate(parts)], batches
+
+    def _join(self, inputs: list[Tensors], batch: list[Piece], filler_rows: int) -> Tensors | None:
+        """None if the filler would take more memory than one request may."""
+        joined = {}
+        for name in inputs[0]:
+            pieces = [inputs[place][name][start:end] for place, start, end in batch]
+            filler = pieces[0][:1]
+            if filler.nbytes * filler_rows > self._max_bytes:
+                return None
+            joined[name] = np.concatenate(pieces + [filler] * filler_rows)
+        return joined
 
     def _padded(self, inputs: list[Tensors]) -> list[Tensors]:
         """Empty if padding would take more memory than one request may."""
@@ -123,23 +135,38 @@ class Batcher:
                     each[name] = _pad(each[name], shape)
         return padded
 
-    def _run_joined(
-        self, signature: str, inputs: Tensors, outputs: tuple[str, ...], rows: int
-    ) -> Tensors | None:
-        key = signature, outputs
+    def _run_joined(self, run: Run, rows: int) -> Tensors | None:
+        """The callers have the first `rows` rows."""
+        key = run[0], run[2]
         try:
-            results = self._servable.run(signature, inputs, outputs)
-            fits = count_rows(results) == rows
-            if fits and rows > 1 and key not in self._row_for_row:
-                # An output without a batch axis may have this size by chance, but not two sizes.
-                first = {name: tensor[:1] for name, tensor in inputs.items()}
-                alone = self._servable.run(signature, first, outputs)
-                fits = all(alone[k].shape == (1, *v.shape[1:]) for k, v in results.items())
+            results = self._servable.run(*run)
         except ServingError:
             return None  # Its text may quote any caller's data.
-        if (rows > 1 or not fits) and (key in self._row_for_row or len(self._row_for_row) < 1024):
-            self._row_for_row[key] = fits
-        return results if fits else None
+        size = count_rows(run[1])
+        probed = min(rows, self._to_probe[key]) if size > 1 else 0
+        if count_rows(results) != size or not all(
+            self._gives_one_row(run, row, results) for row in range(probed)
+        ):
+            self._to_probe[key] = _NEVER
+        if self._to_probe[key] == _NEVER:
+            return None
+        if probed:
+            self._to_probe[key] = max(self._to_probe[key] - probed, 0)
+        return results
+
+    def _gives_one_row(self, run: Run, row: int, joined: Tensors) -> bool:
+        try:
+            alone = self._servable.run(run[0], _rows(run[1], row, row + 1), run[2])
+        except ServingError:
+            return True  # A model of a fixed batch size. Alone, the call would only fail.
+        return all(alone[name].shape == (1, *each.shape[1:]) for name, each in joined.items())
+
+
+def _rows(tensors: Tensors, start: int, end: int) -> Tensors:
+    rows = {}
+    for name, tensor in tensors.items():  # Quicker than a comprehension, before Python 3.12.
+        rows[name] = tensor[start:end]
+    return rows
 
 
 def _rejoin(parts: list[Tensors]) -> Tensors | None:

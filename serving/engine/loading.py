@@ -16,7 +16,7 @@ from serving.sources.cache import staged
 
 BATCHING_FILE = "batching_params.pbtxt"
 # What importing TensorFlow adds to a process, beyond the pages that processes share.
-_RUNTIME_BYTES = 300 << 20
+_RUNTIME_BYTES = 100 << 20
 
 
 @dataclass(frozen=True)

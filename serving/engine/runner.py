@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import deque
+from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
@@ -16,6 +17,7 @@ from serving.protocol.messages import (
     LOG,
     NOT_REPLAYED,
     REPLAY,
+    TIMED_OUT,
     Batching,
     Call,
     Extra,
@@ -28,6 +30,10 @@ logger = logging.getLogger(__name__)
 _MULTI_INFERENCE = int(Method.MULTI_INFERENCE)
 
 
+# Calls that can share a run, each with its request and its rows; or one call, of 0 rows.
+_Group = list[tuple[Call, Request, int]]
+
+
 class _NotReplayed(Exception):
     pass
 
@@ -36,14 +42,14 @@ class Runner:
     def __init__(self, name: str, version: int, servable: Servable, options: LoadOptions) -> None:
         self.servable = servable
         self.codec = Codec(name, version, servable.signatures, options)
-        self._batcher = Batcher(servable, options.max_tensor_bytes)
+        self._max_bytes = options.max_tensor_bytes
+        self._batcher = Batcher(servable, self._max_bytes)
 
     def answer(self, todo: deque[Call], done: deque[Reply], batching: Batching | None) -> None:
         """Move calls from `todo` to `done`. Another thread may take from both meanwhile."""
         arrived = now = perf_counter()
-        if batching:
-            self._answer_joined(todo, done, batching)
-            return
+        while batching and todo:
+            self._answer_joined(todo, done, batching, arrived)
         while todo:
             try:
                 call = todo.popleft()
@@ -51,7 +57,7 @@ class Runner:
                 return
             try:
                 if now - arrived > call.seconds_left:
-                    raise ServingError(Code.DEADLINE_EXCEEDED, "The call timed out in the queue.")
+                    raise ServingError(Code.DEADLINE_EXCEEDED, TIMED_OUT.decode())
                 request = self.codec.decode(call.method, call.body)
                 if call.flags:
                     self._check_replay(call, request)
@@ -93,44 +99,69 @@ class Runner:
         reply.extra = extra = Extra(examples=request.examples)
         extra.non_finite = bool(call.flags & JUDGE) and compare.non_finite(results)
         if call.flags & LOG:
-            log = self.codec.prediction_log(request, results)
-            log.log_metadata.timestamp_secs = int(time.time())
-            extra.log = log.SerializeToString()
+            with suppress(Exception):  # An answer that cannot be logged is still an answer.
+                log = self.codec.prediction_log(request, results)
+                log.log_metadata.timestamp_secs = int(time.time())
+                extra.log = log.SerializeToString()
         if call.reference is not None:
             reply.body = b""
         if call.reference:
             theirs = compare.read_reply(request, call.reference, results)
             extra.differences = compare.differences(request, results, theirs)
 
-    def _answer_joined(self, todo: deque[Call], done: deque[Reply], settings: Batching) -> None:
-        groups: dict[Any, list[tuple[Call, Request, int]]] = {}
+    def _answer_joined(
+        self, todo: deque[Call], done: deque[Reply], settings: Batching, arrived: float
+    ) -> None:
         began = perf_counter()
-        while todo:
+        groups = self._decode_groups(todo, done, settings)
+        # Until its turn a call stays in `todo`, where it can be given back if an earlier is slow.
+        todo.extendleft([call for group in groups[:0:-1] for call, _, _ in reversed(group)])
+        for group in groups:
+            if group is not groups[0]:
+                group = [entry for entry in group if _take(todo, entry[0])]
+            waited = perf_counter() - arrived
+            if late := [call for call, _, _ in group if waited > call.seconds_left]:
+                done.extend(Reply(call.index, Code.DEADLINE_EXCEEDED, TIMED_OUT) for call in late)
+                group = [entry for entry in group if waited <= entry[0].seconds_left]
+            if group:
+                replies = self._run_group(group, settings)
+                share = (perf_counter() - began) / len(group)
+                for reply, (_, _, rows) in zip(replies, group, strict=True):
+                    reply.rows, reply.work_seconds = rows or 1, share
+                done.extend(replies)
+            began = perf_counter()
+
+    def _decode_groups(
+        self, todo: deque[Call], done: deque[Reply], settings: Batching
+    ) -> list[_Group]:
+        """Stops at the memory that one request may take, since a small body can expand to that."""
+        groups: dict[Any, _Group] = {}
+        room = self._max_bytes
+        while todo and room > 0:
             try:
                 call = todo.popleft()
             except IndexError:
                 break
             try:
                 request = self.codec.decode(call.method, call.body)
-                self._check_replay(call, request)
+                if call.flags:
+                    self._check_replay(call, request)
                 rows, key = self._batcher.group_key(request.runs[0], settings)
             except Exception as error:
                 done.append(_failure(call, error))
                 continue
+            for tensor in request.runs[0][1].values():
+                room -= tensor.nbytes
             if key and len(request.runs) == 1:
                 groups.setdefault(key, []).append((call, request, rows))
             else:
-                done.append(self._finish(call, request))
-        for group in groups.values():
-            replies = self._run_group(group, settings)
-            share = (perf_counter() - began) / len(group)
-            for reply, (_, _, rows) in zip(replies, group, strict=True):
-                reply.rows, reply.work_seconds = rows, share
-            done.extend(replies)
-            began = perf_counter()
+                groups[call.index] = [(call, request, 0)]
+        return list(groups.values())
 
-    def _run_group(self, group: list[tuple[Call, Request, int]], settings: Batching) -> list[Reply]:
+    def _run_group(self, group: _Group, settings: Batching) -> list[Reply]:
         runs, sizes = [request.runs[0] for _, request, _ in group], [rows for _, _, rows in group]
+        if not sizes[0]:
+            return [self._finish(*group[0][:2])]
         started = perf_counter()
         try:
             results, batches = self._batcher.run(runs, sizes, settings)
@@ -144,6 +175,14 @@ class Runner:
         replies[0].extra = replies[0].extra or Extra()
         replies[0].extra.batches = batches
         return replies
+
+
+def _take(todo: deque[Call], call: Call) -> bool:
+    try:
+        todo.remove(call)
+    except ValueError:
+        return False
+    return True
 
 
 def _failure(call: Call, error: Exception) -> Reply:

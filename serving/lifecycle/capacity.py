@@ -9,11 +9,9 @@ from serving.lifecycle.state import Instance, Model, Phase
 STARVED_SECONDS = 15.0
 
 
-def start(
-    model: Model, instance: Instance, fleet: Fleet, config: ServerConfig, versions: int
-) -> None:
+def start(model: Model, instance: Instance, fleet: Fleet, config: ServerConfig, crowd: int) -> None:
     spec = instance.spec
-    shared = placement.may_share(spec, model.config, config, versions)
+    shared = placement.may_share(spec, model.config, config, crowd)
     fleet.place(instance, shared and spec.version not in model.isolated, config)
     host = fleet.hosts[instance.host or ""]
     if host.spread_gpus and not (model.config.replicas or config.num_replicas):
@@ -26,9 +24,7 @@ def is_starved(instance: Instance, fleet: Fleet, now: float) -> bool:
     host = fleet.hosts.get(instance.host or "")
     if not host or len(host.replicas) >= host.count:
         return False
-    asked = host.resources
-    reserves = asked.cpus or asked.gpus or asked.memory or asked.accelerator_type
-    return bool(reserves) and now - instance.progress_at > STARVED_SECONDS
+    return host.resources.reserves and now - instance.progress_at > STARVED_SECONDS
 
 
 def _lender(model: Model, instance: Instance) -> Instance | None:

@@ -3,11 +3,13 @@
 from typing import Literal
 
 from serving.config.base import Section
-from serving.config.models import ModelConfig, Name, Traffic, Version
+from serving.config.models import Name, Traffic, Version
 from serving.errors import Code, ServingError, invalid, unusable
 from serving.lifecycle import policy, rollout
 from serving.lifecycle.record import LabelDecision, Record, Rejection, SplitDecision
-from serving.lifecycle.state import Model
+from serving.lifecycle.state import Listing, Model
+
+MAX_DELETED_REJECTIONS = 100
 
 
 class Decision(Section):
@@ -96,8 +98,24 @@ def apply(model: Model, record: Record, decision: Decision, now: float) -> None:
         record.note(now, f"{done} version {version}", why)
 
 
-def expire(config: ModelConfig, record: Record, now: float) -> None:
+def published_in_vain(model: Model, listing: Listing) -> list[int]:
+    """Versions that were rolled back and deleted, and that `listing` has again.
+
+    They stay out: the same bad files may only have been copied anew.
+    """
+    before = model.listing.folders
+    rejected = model.record.rejected if model.record and before else {}
+    back = listing.folders.keys() - before.keys()
+    return [v for v, each in rejected.items() if v in back and each.fingerprint is None]
+
+
+def expire(model: Model, record: Record, now: float) -> None:
     """A decision holds until the config changes the same field."""
+    config = model.config
+    if model.listing.folders:
+        deleted = sorted(record.rejected.keys() - model.listing.folders.keys())
+        for version in deleted[:-MAX_DELETED_REJECTIONS]:
+            del record.rejected[version]
     for label, decision in list(record.labels.items()):
         if config.version_labels.get(label) != decision.configured:
             del record.labels[label]

@@ -7,8 +7,8 @@ import msgspec
 
 from serving.errors import redact
 from serving.lifecycle import capacity, policy, rollout, routes
+from serving.lifecycle.evidence import Evidence, quantile
 from serving.lifecycle.fleet import Fleet
-from serving.lifecycle.record import Evidence, quantile
 from serving.lifecycle.state import Model, Phase, Spec
 
 
@@ -94,10 +94,7 @@ def _evidence(evidence: Evidence) -> dict[str, Any]:
 
 
 def _total(stages: list[Evidence]) -> dict[str, Any]:
-    whole = Evidence()
-    for stage in stages:
-        whole.add(stage)
-    return _evidence(whole)
+    return _evidence(Evidence.total(stages))
 
 
 def _versions(model: Model, fleet: Fleet) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from serving.config.models import Resources
 from serving.config.server import ServerConfig
 from serving.lifecycle import placement
-from serving.lifecycle.state import Host, Instance, Replica, ReplicaReport
+from serving.lifecycle.state import HeardReplica, Host, Instance, ReplicaReport
 from serving.lifecycle.table import Address, GatewayReport
 
 # A replica that has not checked in for this long is routed around.
@@ -20,6 +20,7 @@ class Fleet:
     hosts: dict[str, Host] = field(default_factory=dict)
     gateways: dict[str, tuple[float, GatewayReport]] = field(default_factory=dict)
     apps: set[str] = field(default_factory=set)  # What Serve runs now, wanted or not.
+    dead_nodes: frozenset[str] = frozenset()
     issued: int = 0
 
     def new_name(self, kind: str) -> str:
@@ -70,7 +71,7 @@ class Fleet:
             node = report.address.node
             host.replicas = {k: r for k, r in host.replicas.items() if r.address.node != node}
             host.most_loaded = 0
-        host.replicas[report.address.replica] = Replica(
+        host.replicas[report.address.replica] = HeardReplica(
             report.address, now, report.loaded, report.memory
         )
         if len(report.loaded) > host.most_loaded:
@@ -88,8 +89,10 @@ class Fleet:
                 k: r for k, r in host.replicas.items() if now - r.seen_at < REPLICA_LEASE_SECONDS
             }
             # With no other replica to turn to, a slow one is better than none.
-            if heard and len(heard) < len(host.replicas):
-                host.replicas = heard
+            kept = heard or host.replicas
+            kept = {k: r for k, r in kept.items() if r.address.node not in self.dead_nodes}
+            if len(kept) < len(host.replicas):
+                host.replicas = kept
                 changed.append(host)
         return changed
 

@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from serving.lifecycle.state import Spec
 
+# Each version that is ever loaded would otherwise keep its series.
+MAX_LOAD_SERIES = 5000
+
 
 class Line(NamedTuple):
     level: int
@@ -23,6 +26,15 @@ class Journal:
     to_step: set[str] = field(default_factory=set)
     to_scan: set[str] = field(default_factory=set)
     to_save: set[str] = field(default_factory=set)
+
+    def count_load(self, path: str, seconds: float | None) -> None:
+        """`seconds` is None for a load that failed."""
+        self.loads[path, "fail" if seconds is None else "success"] += 1
+        if seconds is not None:
+            self.load_micros[path] += round(seconds * 1e6)
+        for counts in (self.loads, self.load_micros):
+            if len(counts) > MAX_LOAD_SERIES:
+                del counts[next(iter(counts))]
 
     def say(self, text: str, level: int = logging.INFO) -> None:
         self.lines.append(Line(level, text, {}))

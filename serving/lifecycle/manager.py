@@ -13,7 +13,16 @@ from serving.lifecycle.journal import Journal
 from serving.lifecycle.phases import Phases, recycle
 from serving.lifecycle.reconcile import reconcile
 from serving.lifecycle.record import Record
-from serving.lifecycle.state import Host, Instance, Listing, Model, Orders, Phase, ReplicaReport
+from serving.lifecycle.state import (
+    Cluster,
+    Host,
+    Instance,
+    Listing,
+    Model,
+    Orders,
+    Phase,
+    ReplicaReport,
+)
 from serving.lifecycle.table import GatewayReport, Table
 
 MAX_ENDED = 20
@@ -77,6 +86,9 @@ class Manager:
             return
         if model.listing.problem and not listing.problem:
             model.failures.clear()  # The outage may have caused them.
+        for version in decisions.published_in_vain(model, listing):
+            text = f"version {version} is back, and still rolled back. Promote it, or renumber it."
+            self.journal.say_of_model(name, text, logging.WARNING)
         model.listing, model.record = listing, model.record or record
         self.touch(name)
 
@@ -112,17 +124,17 @@ class Manager:
             replacing=any(each.loaded - known for each in host.replicas.values()),
         )
 
-    def hear_cluster(
-        self, apps: set[str], crashed: dict[str, str], gpus: tuple[int, ...], now: float
-    ) -> None:
-        """`crashed` has the hosts that Serve gave up on starting, and why."""
-        if gpus != self.fleet.gpus:
+    def hear_cluster(self, seen: Cluster, now: float) -> None:
+        fleet = self.fleet
+        if seen.gpus != fleet.gpus:
             self.journal.to_step |= self.models.keys()
-        self.fleet.apps, self.fleet.gpus = apps, gpus
-        for name in crashed.keys() & self.fleet.hosts.keys():
-            for model, instance in self._held(self.fleet.hosts[name]):
-                if not self.fleet.holders(instance):
-                    self._phases(model, now).fail(instance, Code.INTERNAL, crashed[name])
+        for name in fleet.apps - seen.apps:
+            fleet.gateways.pop(name, None)  # Or each drain would wait out its lease.
+        fleet.apps, fleet.gpus, fleet.dead_nodes = seen.apps, seen.gpus, seen.dead_nodes
+        for name in seen.crashed.keys() & fleet.hosts.keys():
+            for model, instance in self._held(fleet.hosts[name]):
+                if not fleet.holders(instance):
+                    self._phases(model, now).fail(instance, Code.INTERNAL, seen.crashed[name])
 
     def hear_gateway(self, report: GatewayReport, now: float) -> None:
         self.fleet.gateways[report.name] = now, report
@@ -159,12 +171,12 @@ class Manager:
         self.journal.to_step, self.stepped = set(), names
         if not names and self.table.serial:
             return False
-        crowd = [max(len(m.aspired), 1) for m in self.models.values() if not m.removed]
-        versions, models = sum(crowd), len(crowd) or 1
+        versions = [max(len(m.aspired), 1) for m in self.models.values() if not m.removed]
+        crowd, models = sum(versions), len(versions) or 1
         published = dict(self.table.models)
         for name in [name for name in self.models if name in names]:
             model = self.models[name]
-            self._step(model, versions, models, now)
+            self._step(model, crowd, models, now)
             if name in self.on_trial:
                 published.pop(name, None)
             else:
@@ -208,7 +220,7 @@ class Manager:
     def _judge(self, model: Model, record: Record, now: float) -> bool:
         """Returns whether the record changed."""
         last = record.history[-1:]
-        decisions.expire(model.config, record, now)
+        decisions.expire(model, record, now)
         warm = bool(model.candidate and self.fleet.is_idle(model.candidate))
         rollout.advance(model, record, warm, now)
         if record.history[-1:] == last:

@@ -23,11 +23,10 @@ class Phases:
     config: ServerConfig
     now: float
 
-    def start(self, spec: Spec, versions: int) -> None:
-        """`versions` counts those of all models."""
-        instance = Instance(self.fleet.new_name("load"), spec, self.now, progress_at=self.now)
+    def start(self, spec: Spec, crowd: int) -> None:
+        instance = Instance(self.fleet.new_name("instance"), spec, self.now, progress_at=self.now)
         self.model.instances[instance.id] = instance
-        capacity.start(self.model, instance, self.fleet, self.config, versions)
+        capacity.start(self.model, instance, self.fleet, self.config, crowd)
         self.journal.say_of_version(spec, f"loading from {explain.path(spec)}")
 
     def advance(self, instance: Instance) -> None:
@@ -65,9 +64,7 @@ class Phases:
         assert instance.info
         instance.phase, instance.since, instance.busy_at = Phase.READY, self.now, self.now
         self.model.failures.pop(instance.spec.version, None)
-        path = explain.path(instance.spec)
-        self.journal.loads[path, "success"] += 1
-        self.journal.load_micros[path] += round(instance.info.load_seconds * 1e6)
+        self.journal.count_load(explain.path(instance.spec), instance.info.load_seconds)
 
     def unload(self, instance: Instance, serial: int) -> None:
         """`serial` is that of the first routing table without it."""
@@ -84,7 +81,7 @@ class Phases:
         count = before.count + 1 if before and before.spec == spec else 1
         retry_at = self.now + wait if count <= self.config.max_num_load_retries else None
         self.model.failures[spec.version] = Failure(spec, code, message, count, retry_at)
-        self.journal.loads[explain.path(spec), "fail"] += 1
+        self.journal.count_load(explain.path(spec), None)
         then = f"Next try in {wait:g} s." if retry_at else "It loads again when its files change."
         self.journal.say_of_version(spec, f"failed to load: {message} {then}", logging.ERROR)
         self._stop(instance)

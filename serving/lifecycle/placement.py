@@ -20,16 +20,16 @@ def resources(spec: Spec, config: ServerConfig) -> Resources:
     return asked.model_copy(update={k: v for k, v in defaults.items() if getattr(asked, k) is None})
 
 
-def may_share(spec: Spec, model: ModelConfig, config: ServerConfig, versions: int) -> bool:
+def may_share(spec: Spec, model: ModelConfig, config: ServerConfig, crowd: int) -> bool:
+    """`crowd` counts the versions of all models."""
     if spec.traits.stateful or spec.isolation == "dedicated":
         return False
     if spec.isolation == "shared":
         return True
-    asked = resources(spec, config)
-    reserves = asked.cpus or asked.gpus or asked.memory or asked.accelerator_type
+    reserves = resources(spec, config).reserves
     many = model.replicas or (config.num_replicas or 1) > 1
     small = spec.size <= SMALL_BYTES and not spec.options.op_libraries
-    return versions > FEW and small and not reserves and not many and model.swap == "load_first"
+    return crowd > FEW and small and not reserves and not many and model.swap == "load_first"
 
 
 def has_room(host: Host, spec: Spec) -> bool:

@@ -2,7 +2,8 @@
 
 from serving.config.models import Rollout
 from serving.lifecycle import verdict
-from serving.lifecycle.record import SHADOW, WARM, Evidence, Record, Rejection, Trial
+from serving.lifecycle.evidence import Evidence
+from serving.lifecycle.record import SHADOW, WARM, Record, Rejection, Trial
 from serving.lifecycle.state import Instance, Model
 
 

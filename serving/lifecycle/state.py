@@ -5,7 +5,8 @@ from enum import Enum
 
 from serving.config.models import BatchingConfig, ModelConfig, Resources
 from serving.errors import Code
-from serving.lifecycle.record import Evidence, Record
+from serving.lifecycle.evidence import Evidence
+from serving.lifecycle.record import Record
 from serving.lifecycle.table import Address
 from serving.loaders.base import Inspection, LoadOptions
 
@@ -153,7 +154,7 @@ class Model:
 
 
 @dataclass
-class Replica:
+class HeardReplica:
     address: Address
     seen_at: float
     loaded: frozenset[str] = frozenset()
@@ -173,10 +174,20 @@ class Host:
     has_neighbours: bool = False  # Something was serving when it was placed, so it loads gently.
     count: int = 1
     specs: dict[str, Spec] = field(default_factory=dict)
-    replicas: dict[str, Replica] = field(default_factory=dict)
+    replicas: dict[str, HeardReplica] = field(default_factory=dict)
     closed: bool = False  # Takes no more versions.
     most_loaded: int = 0
     settled_memory: int = 0  # Its memory when it first held that many.
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """What Ray and Serve say of it."""
+
+    apps: set[str]
+    crashed: dict[str, str]  # The apps that cannot be started, and why.
+    gpus: tuple[int, ...]  # On each node.
+    dead_nodes: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

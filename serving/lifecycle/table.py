@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from serving.config.models import LoggingConfig
 from serving.errors import Code, ServingError, invalid
-from serving.lifecycle.record import Evidence, Tally
+from serving.lifecycle.evidence import Evidence, Tally
 from serving.protocol.addressing import ModelSpec
 from serving.protocol.messages import Batching
 from serving.protocol.status import VersionStatus

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from serving.config.models import Rollout
-from serving.lifecycle.record import Evidence, bucket, quantile
+from serving.lifecycle.evidence import Evidence, bucket, quantile
 from serving.protocol import protos
 
 # Scores are log-likelihood ratios. The counts are looked at again and again, so the bar is high.
@@ -76,9 +76,7 @@ def _drift(whole: Evidence, settings: Rollout, enough: bool) -> str:
 
 def judge(stages: Sequence[Evidence], settings: Rollout, seconds: float) -> Verdict:
     """On the last of `stages`, which has lasted `seconds`. Evidence from all of them counts."""
-    whole = Evidence()
-    for stage in stages:
-        whole.add(stage)
+    whole = Evidence.total(stages)
     ours, theirs = whole.candidate, whole.serving
     scores = {
         f"{getattr(ours, fault)} {words} in {ours.calls} calls, against "

@@ -1,6 +1,7 @@
 """Which model a request is for: REST URLs and gRPC model specs."""
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -22,6 +23,7 @@ _URL = re.compile(
     re.IGNORECASE | re.ASCII,
 )
 _MULTI_INFERENCE = Method.MULTI_INFERENCE
+_MAX_TASKS = 1000
 REST_METHODS = {
     "predict": Method.REST_PREDICT,
     "classify": Method.REST_CLASSIFY,
@@ -60,7 +62,7 @@ def from_proto(spec: Any) -> ModelSpec:
 def of_request(method: Method, message: bytes | memoryview) -> ModelSpec:
     """Read the model spec of an inference RPC, and none of its tensors."""
     if method is _MULTI_INFERENCE:
-        return _of_tasks(protos.parse(protos.MultiInferenceRequest, message).tasks)
+        return _of_tasks(protos.parse(protos.FirstField, message).parts)
     # The parser would copy the tensors.
     if len(message) > LARGE_BODY and (fields := wire.split_fields(message, 0, len(message), 64)):
         return _of_bytes(b"".join([message[f.start : f.end] for f in fields if f.number == 1]))
@@ -74,9 +76,11 @@ def _of_bytes(serialized: bytes) -> ModelSpec:
     return _named(protos.parse(protos.ModelSpec, serialized))
 
 
-def _of_tasks(tasks: Any) -> ModelSpec:
-    if not tasks:
-        raise invalid("MultiInference needs at least one task.")
+def _of_tasks(serialized: Sequence[bytes]) -> ModelSpec:
+    if not 0 < len(serialized) <= _MAX_TASKS:
+        raise invalid(f"MultiInference needs from 1 to {_MAX_TASKS} tasks.")
+    alone = b"".join([wire.field(1, task) for task in serialized])
+    tasks = protos.parse(protos.MultiInferenceRequest, alone).tasks
     spec = _named(tasks[0].model_spec)
     if {from_proto(task.model_spec) for task in tasks} - {spec, ModelSpec(spec.name)}:
         raise invalid("All tasks of a MultiInference must name the same model and version.")

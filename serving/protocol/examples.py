@@ -11,7 +11,7 @@ import orjson
 from serving.errors import invalid
 from serving.protocol import json_tensor
 from serving.protocol.signature import STRING, Signature, Tensor, Tensors
-from serving.protocol.wire import field, field_head, varint
+from serving.protocol.wire import field, field_head, varint, varints
 
 CLASSIFY, REGRESS = "tensorflow/serving/classify", "tensorflow/serving/regress"
 _BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3
@@ -56,12 +56,7 @@ def _feature(name: str, values: list[Any]) -> tuple[int, bytes]:
 def _varints(values: list[int]) -> bytes:
     if len(values) < 32:
         return b"".join([varint(value % 2**64) for value in values])
-    groups = np.array(values, np.int64).view(np.uint64)[:, None] >> np.arange(
-        0, 70, 7, dtype=np.uint64
-    )
-    more = np.pad(groups[:, 1:] > 0, ((0, 0), (0, 1)))
-    used = np.pad(more[:, :-1], ((0, 0), (1, 0)), constant_values=True)
-    return bytes((groups.astype(np.uint8) & 0x7F | more.astype(np.uint8) << 7)[used].tobytes())
+    return varints(np.array(values, np.int64))
 
 
 def _feature_head(name: str, kind: int, size: int) -> bytes:

@@ -35,6 +35,7 @@ _RAW_FIELDS["dcomplex_val"] = 12
 CONTENT_FIELD = 4
 # What TensorFlow allocates for a string beyond its text.
 _STRING_BYTES = 32
+_MANY_INTEGERS = 1000  # Above this, NumPy packs them sooner than protobuf.
 
 
 def decode(proto: Any, max_bytes: int, content: wire.Buffer | None = None) -> Tensor:
@@ -135,7 +136,11 @@ def encode(tensor: Tensor, as_content: bool = False) -> bytes:
     if raw_size:
         return start + tensor.tobytes()
     name = _FIELDS[tensor.dtype]
-    values = (tensor.view(np.uint16) if name == "half_val" else tensor).ravel().tolist()
+    flat = (tensor.view(np.uint16) if name == "half_val" else tensor).ravel()
+    if name != "string_val" and len(flat) > _MANY_INTEGERS:
+        number = protos.TensorProto.DESCRIPTOR.fields_by_name[name].number
+        return start + wire.field(number, wire.varints(flat))
+    values = flat.tolist()
     if as_content and name == "string_val":
         content = b"".join([*map(wire.varint, map(len, values)), *values])
         return start + wire.field(CONTENT_FIELD, content)

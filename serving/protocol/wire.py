@@ -1,6 +1,8 @@
 """As much of protobuf's wire format as lets a large tensor pass without being copied."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from serving.errors import invalid
 
@@ -14,6 +16,18 @@ def varint(value: int) -> bytes:
         value >>= 7
     out.append(value)
     return bytes(out)
+
+
+def varints(values: np.ndarray[Any, Any]) -> bytes:
+    """A flat array of integers, not empty, as a packed field holds it."""
+    left = values.astype(np.uint64)
+    width = (int(left.max()).bit_length() + 6) // 7 or 1
+    groups, used = np.empty((len(left), width), np.uint8), np.ones((len(left), width + 1), bool)
+    for place in range(width):
+        groups[:, place] = left.astype(np.uint8) & 0x7F
+        left >>= 7
+        used[:, place + 1] = left > 0
+    return bytes((groups | used[:, 1:].view(np.uint8) << 7)[used[:, :-1]].data)
 
 
 def read_varint(data: Buffer, at: int) -> tuple[int, int]:

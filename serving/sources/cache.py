@@ -95,7 +95,8 @@ def evict(cache: Path, limit: int) -> None:
                 path for each in cache.glob(f"{lock.stem}*") for path in (each, *each.rglob("*"))
             ]
             stats = [path.stat() for path in paths]
-            entries.append((max(s.st_mtime for s in stats), sum(s.st_size for s in stats), lock))
+            used_at = max((each.st_mtime for each in stats), default=0)  # Another may evict too.
+            entries.append((used_at, sum(each.st_size for each in stats), lock))
     total = sum(size for _, size, _ in entries)
     for _, size, lock in sorted(entries):
         if total <= limit:

@@ -89,6 +89,8 @@ class Scanner:
         try:
             files = source.files(folder)
         except (OSError, ServingError) as error:
+            if before and not before.problem and not isinstance(error, FileNotFoundError):
+                return before  # A failed listing says nothing of the files.
             # One unreadable version must not hide the others.
             return Found(folder, "", problem=f"Cannot list it: {describe(error)}")
         mark = fingerprint(files)

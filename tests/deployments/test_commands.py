@@ -1,9 +1,12 @@
 """The commands that need no server."""
 
+import os
 import shutil
 
 import numpy as np
 
+from deployments.cli.embedded import trim_logs
+from deployments.cli.main import _serve
 from serving.engine.warmup import WARMUP_FILE
 from tests.serving.loaders.test_loaders import load
 from tests.support.server import free_port, tenserve
@@ -58,3 +61,23 @@ def test_without_a_server():
     result = tenserve("wait", "m", "--timeout=0", f"--url=http://127.0.0.1:{free_port()}")
     assert (result.returncode, "No server answers" in result.stderr) == (1, True)
     assert "--rest_api_port=8501" in tenserve("serve", "--help").stdout
+
+
+def test_the_drop_in_command_has_tensorflow_servings_defaults(monkeypatch):
+    monkeypatch.setattr("deployments.cli.serve.serve", lambda config, *_: config)
+    ours, theirs = (_serve(["--model_base_path=/m"], drop_in) for drop_in in (False, True))
+    assert (ours.host, ours.rest_api_port, ours.wait_for_models) == ("127.0.0.1", 8501, False)
+    assert (theirs.rest_api_port, theirs.wait_for_models) == (0, True)
+    assert theirs.host in ("::", "0.0.0.0")
+
+
+def test_rays_logs_are_trimmed_by_count_and_size(tmp_path):
+    (logs := tmp_path / "session_latest/logs").mkdir(parents=True)
+    (tmp_path / "ray.log").touch()
+    for size, kept in ((1, 200), (10 << 20, 10)):
+        for age in range(210):
+            with (logs / str(age)).open("w") as file:
+                file.truncate(size)
+            os.utime(logs / str(age), (0, 1000 - age))
+        trim_logs(tmp_path)
+        assert sorted(int(path.name) for path in logs.iterdir()) == list(range(kept))

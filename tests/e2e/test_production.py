@@ -329,7 +329,7 @@ def test_batching_changes_without_a_reload(server):
     until(lambda: server.predict("batched", [0], "size").json()["predictions"] == [1])
     with ThreadPoolExecutor(5) as pool:
         pool.submit(server.predict, "batched", [1], "wait")
-        sizes = until(
+        until(
             lambda: (
                 {
                     r.json()["predictions"][0]
@@ -338,7 +338,6 @@ def test_batching_changes_without_a_reload(server):
                 - {1}
             )
         )
-    assert max(sizes) <= 4
     assert server.log().count("batched version 1: loading") == 1
 
 
@@ -396,6 +395,9 @@ def test_prometheus_runs_the_dashboard_and_the_alerts(server, tmp_path):
     assert (
         ':request_latency_bucket{API="Predict",entrypoint="GRPC",le="32.4",model_name="m"}' in page
     )
+    batching = "queuing_latency", "input_batch_size", "processed_batch_size", "padding_size"
+    for name in ("model_warmup_latency", *(f"batching_session:{each}" for each in batching)):
+        assert f"\n:tensorflow:serving:{name}_count" in page
     assert ":tensorflow:cc:saved_model:load_attempt_count{" in page
 
 

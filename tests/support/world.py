@@ -10,7 +10,7 @@ from serving.lifecycle import decisions
 from serving.lifecycle.fleet import Fleet
 from serving.lifecycle.manager import Manager
 from serving.lifecycle.record import FORMAT, Record
-from serving.lifecycle.state import Found, Info, Listing, ReplicaReport
+from serving.lifecycle.state import Cluster, Found, Info, Listing, ReplicaReport
 from serving.lifecycle.table import Address, GatewayReport
 from serving.loaders.base import Inspection
 from serving.protocol.addressing import ModelSpec
@@ -103,7 +103,7 @@ class World:
                 used = sum(hosts[name].resources.gpus or 0 for name, _ in running)
                 if (host.name, number) in running or used + (host.resources.gpus or 0) <= self.gpus:
                     crashed |= self._run_replica(host, number)
-        self.manager.hear_cluster(set(hosts), crashed, (self.gpus,), self.now)
+        self.manager.hear_cluster(Cluster({*hosts, "gateway"}, crashed, (self.gpus,)), self.now)
 
     def _run_replica(self, host, number):
         ended = {}

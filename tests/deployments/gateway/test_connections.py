@@ -1,9 +1,12 @@
 """A gateway's two ports, in this process, in front of a real replica's end of the socket lane."""
 
 import asyncio
+import gzip
+import select
 import socket
 import tempfile
 import threading
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +15,9 @@ import ngh2
 import numpy as np
 import pytest
 import uvloop
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
 
 from deployments.gateway import http1, http2
 from deployments.gateway.context import Context
@@ -68,7 +73,7 @@ class Gateway(Client):
     async def _open(self, listener, table):
         router = Router(Reach("here", None), listener.config)
         router.apply(table)
-        context = Context(listener, router, None)
+        self.context = context = Context(listener, router, None, on_head=False)
         self.grpc, self.rest = (
             Port(socket.create_server(("127.0.0.1", number)), listener.config, 256 << 20)
             for number in (self.port, self.rest_port)
@@ -225,3 +230,85 @@ def test_a_chunked_request_cannot_grow_outside_its_body(start, tail):
     with socket.create_connection(("127.0.0.1", start().rest_port), timeout=20) as connection:
         connection.sendall(head + tail + b"a" * 1_000_000)
         assert b"64 KiB" in connection.recv(9999)
+
+
+HEAD = b"POST /v1/models/m:predict HTTP/1.1\r\nContent-Length: %d\r\n\r\n"
+
+
+def test_a_body_that_trickles_is_dropped(start):
+    gateway = start(read_timeout_seconds=0.2)
+    with socket.create_connection(("127.0.0.1", gateway.rest_port)) as connection:
+        connection.sendall(HEAD % 1000)
+        until(lambda: select.select([connection], [], [], 0)[0] or not connection.send(b" "), 10)
+    peer = Peer(gateway)
+    stream = peer.begin(b"\0\0\0\1\0", end=False)
+    until(lambda: gateway.grpc.reading)
+    until(lambda: not gateway.grpc.reading or peer.h2.send_data(stream, b" ") or peer.flush(), 10)
+    assert peer.status() == 4
+
+
+def test_uploads_share_a_budget(start):
+    gateway, body = start(), gzip.compress(b'{"inputs": [1]}' + b" " * 100_000)
+    gateway.rest._max_reading = 1000
+    with socket.create_connection(("127.0.0.1", gateway.rest_port)) as connection:
+        connection.sendall(HEAD % 1000 + bytes(999))
+        until(lambda: gateway.rest.reading)
+        assert b"Too many uploads" in gateway.predict("m").body
+    until(lambda: not gateway.rest.reading)
+    reply = gateway.request("POST", "/v1/models/m:predict", body, {"Content-Encoding": "gzip"})
+    assert reply.json() == {"outputs": [1]}
+
+
+def test_probes_fail_before_the_models_are_there_and_at_shutdown(start):
+    gateway, ask = start(), health_pb2.HealthCheckRequest()
+    router, ready = gateway.context.router, gateway.context.router.table
+    with gateway.channel() as channel:
+        health = health_pb2_grpc.HealthStub(channel)
+        watched = health.Watch(ask, timeout=20)
+
+        def probes():
+            codes = next(watched).status, health.Check(ask).status
+            return *codes, gateway.get("/readyz").status, gateway.get("/healthz").status
+
+        assert probes() == (1, 1, 200, 200)
+        router.table = replace(ready, ready=False)
+        assert probes() == (2, 2, 503, 200)
+        router.table = ready
+        assert probes() == (1, 1, 200, 200)
+        gateway.context.stopping = True
+        assert probes() == (2, 2, 503, 200)
+
+
+def test_each_request_is_counted_once(start):
+    gateway, url, packed = start(), "/v1/models/m:predict", {"Content-Encoding": "gzip"}
+    for name in ("m", "m", "unknown"):
+        gateway.predict(name)
+    gateway.predict("m", ["text"])
+    for body in (gzip.compress(b'{"inputs": [1]}'), b"not gzip"):
+        gateway.request("POST", url, body, packed)
+    with gateway.channel() as channel:
+        predict = channel.unary_unary(PREDICT)
+        _, call = predict.with_call(request(), metadata=[("x-request-id", "abc")])
+        assert ("x-request-id", "abc") in call.initial_metadata()
+        predict(request(), compression=grpc.Compression.Gzip)
+        assert predict.future(request("absent")).code().name == "FAILED_PRECONDITION"
+        leaving = predict.future(request("wait"))
+        gateway.model.waiting.wait()
+        leaving.cancel()
+
+    def counts(name, *labels):
+        page = gateway.get("/monitoring/prometheus/metrics").body.decode()
+        samples = [s for family in text_string_to_metric_families(page) for s in family.samples]
+        named = [s for s in samples if s.name == f":tensorflow:serving:{name}"]
+        return {tuple(s.labels[label] for label in labels): s.value for s in named}
+
+    until(lambda: ("CANCELLED",) in counts("request_count", "status"), 10)
+    assert counts("request_count", "model_name", "status") == {
+        ("m", "OK"): 5,
+        ("m", "INVALID_ARGUMENT"): 2,
+        ("m", "FAILED_PRECONDITION"): 1,
+        ("m", "CANCELLED"): 1,
+        ("", "NOT_FOUND"): 1,
+    }
+    by_protocol = counts("request_latency_count", "API", "entrypoint")
+    assert by_protocol == {("predict", "REST"): 3, ("Predict", "GRPC"): 2}

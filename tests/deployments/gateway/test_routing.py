@@ -5,6 +5,7 @@ import json
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from time import monotonic
 
@@ -16,6 +17,7 @@ from deployments.gateway.router import Router
 from deployments.gateway.targets import Reach
 from deployments.replica.handles import HandleServer
 from deployments.replica.sockets import SocketServer
+from serving.config.models import BatchingConfig
 from serving.config.server import ServerConfig
 from serving.engine.runner import Runner
 from serving.errors import Code, ServingError
@@ -35,6 +37,7 @@ class Replica(Servable):
     signatures = {
         "read": Signature(*SIDES),
         "slow": Signature(*SIDES),
+        "fatal": Signature(*SIDES),
         "write": Signature(*SIDES, writes_state=True),
     }
 
@@ -45,6 +48,7 @@ class Replica(Servable):
 
     def run(self, signature, inputs, outputs):
         self.runs += 1
+        self.dies |= signature == "fatal"
         assert signature != "slow" or self.gate.wait(20)
         return inputs
 
@@ -128,3 +132,52 @@ def test_a_slow_call_lets_the_others_in_its_message_go(kind):
 
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         asyncio.run(asyncio.wait_for(main(Path(folder, "s")), 20))
+
+
+def ask_at_once(model, replicas, signatures, **flags):
+    async def main():
+        router = Router(
+            Reach("gateway", lambda _: Handle(replicas)), ServerConfig(models=(), **flags)
+        )
+        router.apply(Table(1, {"m": model}))
+        now = monotonic()
+        sent = [router.submit(ModelSpec("m"), call(s), b"", now, now + 20) for s in signatures]
+        return await asyncio.gather(*sent)
+
+    return asyncio.run(main())
+
+
+def batched(route, **settings):
+    return ModelRoutes({1: replace(route, batching=BatchingConfig(**settings).settings())}, 1)
+
+
+def test_a_call_that_kills_its_replica_takes_its_batch_along_only_once():
+    replicas = {name: Replica() for name in "abcdef"}
+    replies = ask_at_once(batched(route(1, *replicas)), replicas, ["read", "read", "fatal", "read"])
+    assert [reply.code for reply in replies] == [0, 0, Code.UNAVAILABLE, 0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "batching", "limit"),
+    [
+        ({"max_queued_bytes": 100}, {}, b"--max_queued_bytes"),
+        ({}, {"max_batch_size": 2, "max_enqueued_batches": 1}, b"max_enqueued_batches"),
+    ],
+)
+def test_a_full_queue_names_its_limit(flags, batching, limit):
+    model = batched(route(1, "a"), **batching)
+    replies = ask_at_once(model, {"a": Replica()}, ["read"] * 5, **flags)
+    assert [reply.code for reply in replies] == [0, 0, 0, Code.UNAVAILABLE, Code.UNAVAILABLE]
+    assert limit in replies[-1].body
+
+
+def test_a_canary_that_wrote_state_and_failed_is_not_run_again():
+    class Cancelled(Replica):
+        def run(self, *_):
+            raise ServingError(Code.CANCELLED, "An op was cancelled.")
+
+    replicas = {"a": Replica(), "b": Cancelled()}
+    canary = Experiment(route(2, "b"), SHADOW + 1, share=1)
+    with pytest.raises(ServingError, match="An op was cancelled"):
+        ask(ModelRoutes({1: route(1, "a")}, 1, experiment=canary), replicas, "write")
+    assert replicas["a"].runs == 0

@@ -241,3 +241,23 @@ def test_a_bad_tls_file_is_not_quoted(tmp_path, text):
 )
 def test_credentials_are_redacted(text):
     assert "RET" not in redact(f"Cannot read {text}: no")
+
+
+@pytest.mark.parametrize("size", [-1, 2**31 - 1])
+def test_an_unlimited_message_size_lifts_the_limit(size):
+    config = configured(f"--grpc_channel_arguments=grpc.max_receive_message_length={size}")
+    assert read_settings(config).listener.channel == {"max_receive_message_length": 2**31 - 1}
+
+
+def test_flags_reach_the_loads_and_the_batching(tmp_path):
+    (tmp_path / "b").write_text("max_batch_size { value: 7 }")
+    settings = read_settings(
+        configured(
+            "--enable_signature_method_name_check",
+            "--num_request_iterations_for_warmup=3",
+            "--enable_batching",
+            f"--batching_parameters_file={tmp_path}/b",
+        )
+    )
+    assert (settings.load.check_method_names, settings.load.warmup_iterations) == (True, 3)
+    assert settings.batching.max_batch_size == 7

@@ -1,16 +1,24 @@
 import json
+import threading
+import tracemalloc
 from collections import deque
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from deployments.replica.work import give_back
 from serving.config.models import BatchingConfig
 from serving.engine.batching import pack
 from serving.engine.runner import Runner
-from serving.loaders.base import LoadOptions, find_loader
-from serving.protocol.messages import JUDGE, NOT_REPLAYED, REPLAY, Call, Method
+from serving.engine.warmup import WARMUP_FILE, warm
+from serving.errors import Code, invalid
+from serving.loaders.base import LoadOptions, Servable, find_loader
+from serving.protocol import protos, tfrecord
+from serving.protocol.messages import JUDGE, NOT_REPLAYED, NOT_RUN, REPLAY, Call, Method
+from serving.protocol.signature import Signature, TensorSpec
 
 
 @pytest.fixture(scope="module")
@@ -124,3 +132,94 @@ def test_a_mirrored_call_is_compared_output_by_output(runner):
     seen = reply.extra.differences["float32/y"]
     assert (reply.body, reply.extra.non_finite) == (b"", True)
     assert (seen.largest, seen.total, seen.rows, seen.agreeing_rows) == (1.0, 1.5, 2, 1)
+
+
+class Functions(Servable):
+    """Each signature is a function from x to y."""
+
+    def __init__(self, **functions):
+        spec = TensorSpec(np.dtype("f"))
+        self.signatures = dict.fromkeys(functions, Signature({"x": spec}, {"y": spec}))
+        self.functions = functions
+        self.runner = Runner("m", 1, self, LoadOptions(max_tensor_bytes=1 << 20))
+
+    def run(self, signature, inputs, outputs):
+        return {"y": self.functions[signature](inputs["x"])}
+
+
+def test_rows_that_add_up_by_chance_are_not_cut_among_callers():
+    model = Functions(repeat=lambda x: np.repeat(x[:, 1], x[:, 0].astype(int)))
+    assert outputs(answer(model.runner, "repeat", [[[1, 5]], [[1, 6]]], {})) == [[5], [6]]
+    replies = answer(model.runner, "repeat", [[[1, 10]], [[0, 20]], [[2, 30]]], {})
+    assert outputs(replies) == [[10], [], [30, 30]]
+
+
+def test_probing_ends():
+    sizes = []
+    model = Functions(same=lambda x: sizes.append(len(x)) or x)
+    for _ in range(3):
+        answer(model.runner, "same", [[1]] * 40, {})
+    assert sizes == [40, *[1] * 40, 40, *[1] * 24, 40]
+
+
+def test_a_model_of_a_fixed_batch_size_is_filled_up():
+    def four(x):
+        if len(x) != 4:
+            raise invalid("It takes four rows.")
+        return x
+
+    batching = {"max_batch_size": 4, "allowed_batch_sizes": [4]}
+    assert outputs(answer(Functions(f=four).runner, "f", [[1], [2]], batching)) == [[1], [2]]
+
+
+@pytest.mark.parametrize(
+    ("count", "batching"), [(100, {}), (1, {"max_batch_size": 128, "allowed_batch_sizes": [128]})]
+)
+def test_small_bodies_cannot_expand_past_the_limit_together(count, batching):
+    shaped = {"x": {"dtype": 1, "tensor_shape": {"dim": [{"size": 1}, {"size": 250_000}]}}}
+    body = memoryview(protos.PredictRequest(inputs=shaped).SerializeToString())
+    calls, done = deque(Call(i, Method.PREDICT, 0, 9, body) for i in range(count)), deque()
+    model = Functions(serving_default=lambda x: x.sum(1))
+    tracemalloc.start()
+    model.runner.answer(calls, done, BatchingConfig(**batching).settings())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert ([reply.code for reply in done], peak < 8 << 20) == ([0] * count, True)
+
+
+def behind_a_slow_group(seconds_left, meanwhile):
+    """The codes of a slow call and of a fast one in the same message."""
+    todo, done, early = deque(), deque(), []
+    model = Functions(slow=lambda x: early.extend(meanwhile(todo, done)) or x, fast=lambda x: x)
+    for index, name in enumerate(model.functions):
+        body = json.dumps({"signature_name": name, "inputs": [1]}).encode()
+        todo.append(Call(index, Method.REST_PREDICT, 0, (9, seconds_left)[index], memoryview(body)))
+    model.runner.answer(todo, done, BatchingConfig().settings())
+    return [(reply.index, reply.code) for reply in (*early, *done)]
+
+
+def test_a_call_behind_a_slow_batch_can_be_given_back():
+    assert behind_a_slow_group(9, give_back) == [(1, NOT_RUN), (0, 0)]
+
+
+def test_a_call_that_expires_behind_a_slow_batch_never_runs():
+    codes = behind_a_slow_group(0.01, lambda *_: threading.Event().wait(0.02) or [])
+    assert codes == [(0, 0), (1, Code.DEADLINE_EXCEEDED)]
+
+
+def test_method_names_are_checked_only_on_request():
+    servable = Functions(f=lambda x: x)
+    servable.signatures["f"] = replace(servable.signatures["f"], method_name="other")
+    for check, code in ((False, Code.OK), (True, Code.INVALID_ARGUMENT)):
+        checked = Runner("m", 1, servable, LoadOptions(check_method_names=check))
+        assert answer(checked, "f", [[1]])[0].code == code
+
+
+def test_each_warmup_record_runs_as_often_as_asked(tmp_path):
+    runs = []
+    model = Functions(serving_default=lambda x: runs.append(x) or x)
+    log = protos.PredictionLog(predict_log={"request": {"inputs": {"x": {"dtype": 1}}}})
+    (tmp_path / WARMUP_FILE).parent.mkdir()
+    (tmp_path / WARMUP_FILE).write_bytes(tfrecord.encode(log.SerializeToString()) * 2)
+    warm(model.runner, tmp_path, LoadOptions(warmup_iterations=3))
+    assert len(runs) == 6

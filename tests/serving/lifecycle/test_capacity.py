@@ -2,7 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from serving.lifecycle.state import ReplicaReport
+from serving.lifecycle.journal import MAX_LOAD_SERIES, Journal
+from serving.lifecycle.state import Cluster, ReplicaReport
 from serving.lifecycle.table import GatewayReport
 from tests.serving.lifecycle.test_versions import world_with
 from tests.support.world import World
@@ -93,3 +94,28 @@ def test_autoscaling_follows_the_calls():
         world.calls = calls
         assert world.run(seconds).replicas() == replicas
         assert world.states() == {1: "AVAILABLE"}
+
+
+def test_the_last_replica_goes_with_its_node():
+    world = world_with({1: "good"}, {"gpus": 1}, resources={"gpus": 1})
+    manager, later = world.manager, world.now + 60
+    manager.hear_cluster(Cluster(manager.fleet.apps, {}, (), frozenset({"node"})), later)
+    manager.tick(later)
+    assert manager.table.models["m"].versions[1].replicas == ()
+    assert "waits for a node with room" in manager.models["m"].warnings[0]
+
+
+def test_a_deleted_gateway_holds_up_no_drain():
+    world = world_with({1: "good"})
+    world.put(2)
+    world.run(5).manager.hear_gateway(GatewayReport("old", 0), world.now)
+    world.manager.fleet.apps.add("old")
+    assert world.run(8).states()[1] == "END"
+
+
+def test_the_load_counters_are_bounded():
+    journal = Journal()
+    for version in range(MAX_LOAD_SERIES + 9):
+        journal.count_load(f"/m/{version}", 1.0)
+    assert len(journal.loads) == len(journal.load_micros) == MAX_LOAD_SERIES
+    assert next(iter(journal.load_micros)) == "/m/9"

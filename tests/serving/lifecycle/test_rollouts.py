@@ -7,7 +7,8 @@ import pytest
 from serving.config.models import Rollout
 from serving.errors import ServingError
 from serving.lifecycle import rollout
-from serving.lifecycle.record import BUCKET_RATIO, SHADOW, Evidence, Tally
+from serving.lifecycle.evidence import BUCKET_RATIO, Evidence, Tally
+from serving.lifecycle.record import SHADOW
 from serving.lifecycle.table import pick
 from serving.lifecycle.verdict import incompatibility, judge
 from serving.protocol.messages import Difference
@@ -209,3 +210,20 @@ def test_a_worse_version_is_rejected_soon(errors, slowdown):
     print("calls to reject: median", statistics.median(calls), "most", max(calls))
     assert set(outcomes) == {"fail"}
     assert statistics.median(calls) < 500
+
+
+def test_a_rolled_back_number_that_is_published_again_stays_out_and_says_so():
+    world = world_with({1: "good", 2: "good"})
+    world.decide("rollback")
+    world.run().delete(2)
+    world.run().put(2)
+    assert world.run().serves() == 1
+    assert sum("version 2 is back, and still rolled back" in line for line in world.log) == 1
+
+
+def test_only_so_many_deleted_versions_stay_rejected():
+    world = world_with(dict.fromkeys(range(1, 151), "good"))
+    world.decide("rollback", version=1)
+    for version in range(3, 151):
+        world.delete(version)
+    assert sorted(world.run().manager.models["m"].record.rejected) == [2, *range(51, 151)]

@@ -260,3 +260,15 @@ def test_a_classification_keeps_each_label_with_its_score():
     examples.fill_result(examples.CLASSIFY, outputs, 2, result)
     found = [[(each.label, each.score) for each in row.classes] for row in result.classifications]
     assert found == [[("a", 0.5), ("", 0)], [("\\xff", 2), ("a" * 200, -1)]]
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i4", "u4", "i8", "u8", "f2"])
+@pytest.mark.parametrize("most", [1, 2, 256])
+def test_many_integers_are_packed_as_protobuf_packs_them(dtype, most):
+    noise = np.random.default_rng(0).integers(most, size=16_000, dtype="u1").view(dtype)
+    ours = tensor_proto.encode(noise)
+    parsed = protos.TensorProto.FromString(ours)
+    assert (parsed.SerializeToString(), bits(tensor_proto.decode(parsed, 1 << 20))) == (
+        ours,
+        bits(noise),
+    )

@@ -1,3 +1,4 @@
+import asyncio
 import os
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -6,11 +7,13 @@ import fsspec
 import pytest
 from azure.storage.blob import BlobServiceClient
 
+from deployments.gateway.request_log import RequestLog
 from serving.errors import ServingError
 from serving.lifecycle.record import Record
 from serving.loaders.base import LoadOptions
+from serving.protocol import tfrecord
 from serving.sources import records, storage
-from serving.sources.base import File, FsspecSource
+from serving.sources.base import File, FsspecSource, LocalSource
 from serving.sources.cache import staged
 from serving.sources.publish import check_export, publish
 from serving.sources.scan import Scanner, version_folders
@@ -156,10 +159,13 @@ def test_a_record_survives_the_store(base):
     assert records.read_record(url) == Record(1)
     records.write_record(url, Record(1, promoted=3))
     assert records.read_record(url).promoted == 3
-    for damaged in (b"", b"{}", b'{"format": 1, "promo', b'{"format": 2}'):
+    for damaged in (b"", b"{}", b'{"format": 1, "promo'):
         storage.write_atomically(url, damaged)
-        with pytest.raises(ServingError, match="state file"):
+        with pytest.raises(ServingError, match="is damaged"):
             records.read_record(url)
+    storage.write_atomically(url, b'{"format": 2, "new": 1}')
+    with pytest.raises(ServingError, match="format 2: upgrade"):
+        records.read_record(url)
 
 
 def test_a_state_file_of_format_1_opens_whole():
@@ -284,3 +290,27 @@ def test_a_failed_listing_gets_fresh_gcs_credentials(gcs, monkeypatch):
 def test_a_publisher_that_loses_a_close_race_takes_the_next_number(s3, relay, exports):
     relay.conflict_on = b"PUT /models/close/1/"
     assert upload(exports.path("affine", 1), f"{s3}/close") == 2
+
+
+def test_one_failed_look_into_a_whole_version_changes_nothing(exports, tmp_path, monkeypatch):
+    scanner = Scanner(
+        str(exports.publish(tmp_path / "1", "affine", 1)), "tensorflow", LoadOptions()
+    )
+    whole = scanner.scan(0, [1]).found
+
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(LocalSource, "files", fail)
+    error = TimeoutError()
+    assert scanner.scan(1, [1]).found == whole
+    error = FileNotFoundError()
+    assert scanner.scan(2, [1]).found[1].problem
+
+
+def test_request_logs_reach_any_store(base):
+    log, (store, root) = RequestLog(), open_store(base)
+    log.add(f"{base}/logs/r", "m", b"record")
+    assert asyncio.run(log.flush()) == []
+    (path,) = store.find(f"{root}/logs")
+    assert list(tfrecord.decode(store.cat(path))) == [b"record"]

@@ -12,7 +12,7 @@ from serving.lifecycle.manager import Manager
 
 
 @dataclass
-class Memory:
+class Handover:
     manager: Manager
     configured: tuple[ModelConfig, ...]  # By flags or file. A reload RPC may have changed it since.
     paths_at_start: tuple[str, ...]
@@ -23,11 +23,11 @@ def _key(app: str) -> str:
     return f"{app}/{version('tenserve')}"  # Another release's classes may differ.
 
 
-def recall(app: str) -> Memory | None:
+def recall(app: str) -> Handover | None:
     with suppress(pickle.UnpicklingError, AttributeError, ImportError):
         if data := ray_private.kv_get(_key(app)):
-            memory: Memory = pickle.loads(data)
-            return memory
+            state: Handover = pickle.loads(data)
+            return state
     return None
 
 
