@@ -18,13 +18,15 @@ from deployments.logs import printable
 from serving.errors import Code, ServingError, invalid
 from serving.protocol.sample import sample_body
 
+_CODES = {400: Code.INVALID_ARGUMENT, 401: Code.UNAUTHENTICATED}
+
 
 def _token(args: Namespace) -> str:
     path, url = args.token_file, urlsplit(args.url)
-    if path is None and url.hostname in ("127.0.0.1", "localhost", "::1"):
-        path = found if (found := token_file(url.port or 0)).exists() else None
     if path is None:
-        return os.environ.get("TENSERVE_TOKEN", "")
+        given, path = os.environ.get("TENSERVE_TOKEN", ""), token_file(url.port or 0)
+        if given or url.hostname not in ("127.0.0.1", "localhost", "::1") or not path.exists():
+            return given
     lines = map(str.strip, path.read_text("utf-8-sig").splitlines())
     return next((line for line in lines if line and not line.startswith("#")), "")
 
@@ -41,9 +43,10 @@ def _send(args: Namespace, path: str, body: bytes | None = None) -> Any:
     except urllib.error.HTTPError as error:
         is_json = error.headers.get_content_type() == "application/json"
         message = json.load(error)["error"] if is_json else f"{args.url} answered {error.code}."
-        raise ServingError(
-            Code.INVALID_ARGUMENT if error.code == 400 else Code.UNKNOWN, message
-        ) from error
+        if error.code == 401:
+            message = "The server wants a key. Give --token_file, or set TENSERVE_TOKEN."
+        code = _CODES.get(error.code, Code.UNKNOWN)
+        raise ServingError(code, " ".join(message.split())) from error
     except OSError as error:
         raise ServingError(
             Code.UNAVAILABLE, f"No server answers at {args.url}: {error}. See --url."
@@ -78,7 +81,7 @@ def _version_row(model: dict[str, Any], each: dict[str, Any]) -> list[object]:
 def _notes(model: dict[str, Any]) -> Iterator[str]:
     yield from model["warnings"]
     for key in model["overrides"]:
-        yield f"an operator's decision overrides {key} in the config"
+        yield f"an operator's decision overrides {key}"
     if trial := model["rollout"]:
         yield f"version {trial['version']} is in {trial['stage']}"
 
@@ -159,10 +162,12 @@ def predict(args: Namespace) -> None:
 
 
 def wait(args: Namespace) -> None:
-    deadline = time.monotonic() + args.timeout
+    deadline, said = time.monotonic() + args.timeout, ""
     while why := _why_not_available(args):
         if time.monotonic() > deadline:
             raise ServingError(Code.DEADLINE_EXCEEDED, f"After {args.timeout:g} s: {why}")
+        if why != said:
+            print(printable(f"Waiting: {(said := why)}"), file=sys.stderr)
         time.sleep(0.25)
     try:
         _send(args, f"{_model_path(args)}:predict", _body(args.body or _sample(args)))
@@ -182,6 +187,8 @@ def _why_not_available(args: Namespace) -> str:
     try:
         model = _send(args, _admin_path(args))
     except ServingError as error:
+        if error.code is Code.UNAUTHENTICATED:
+            raise
         return error.message
     wanted = [each for each in model["versions"] if args.version in (None, each["version"])]
     if any(each["state"] == "AVAILABLE" for each in wanted):

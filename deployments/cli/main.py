@@ -9,6 +9,7 @@ import textwrap
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from deployments.logs import printable
 from serving.errors import CANNOT_START, ServingError, invalid
@@ -68,6 +69,14 @@ def _serve(arguments: Sequence[str], drop_in: bool) -> int:
     return serve(ServerConfig.read(values), drop_in, [f"{each} It is skipped." for each in unknown])
 
 
+def _url(text: str) -> str:
+    url = text if "://" in text else f"http://{text}"
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise argparse.ArgumentTypeError("give it as http://HOST:PORT or https://HOST:PORT")
+    return url
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tenserve", description="TensorFlow Serving's APIs, on Ray Serve."
@@ -84,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
         if module == "admin":
             url = os.environ.get("TENSERVE_URL", "http://127.0.0.1:8501")
             sub.add_argument(
-                "--url", default=url, help="the server's REST port (default: %(default)s)"
+                "--url", type=_url, default=url, help="the REST port (default: %(default)s)"
             )
             sub.add_argument(
                 "--token_file",

@@ -1,5 +1,6 @@
 """`tenserve serve`: check what can be checked at once, start the app, show its log, stop it."""
 
+import fcntl
 import os
 import secrets
 import sys
@@ -32,11 +33,23 @@ def serve(config: ServerConfig, patient: bool, warnings: list[str]) -> int:
     if config.grpc_socket_path and not config.ray_address:
         leftovers.append(Path(config.grpc_socket_path))
     if config.rest_api_port and not config.admin_token_file:
-        token = secrets.token_urlsafe(32)
-        leftovers.append(environment.token_file(config.rest_api_port))
-        leftovers[-1].touch(0o600)
-        leftovers[-1].write_text(token + "\n")
+        path = environment.token_file(config.rest_api_port)
+        if token := _new_token(path):
+            leftovers.append(path)
     return supervise(partial(_run, config, patient, folder, token), leftovers)
+
+
+def _new_token(path: Path) -> str:
+    """The file stays locked while this process lives: its port may not be open yet."""
+    file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        logger.warning("Another server has %s. Admin writes here need --admin_token_file.", path)
+        return ""
+    token = secrets.token_urlsafe(32)
+    path.write_text(token + "\n")
+    return token
 
 
 def _run(

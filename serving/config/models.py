@@ -219,7 +219,7 @@ class ModelConfig(Section):
             raise ValueError(f"No loader for {platform!r}. Installed: {', '.join(sorted(known))}.")
         return platform
 
-    @field_validator("batching", mode="plain")
+    @field_validator("batching", mode="before")
     @classmethod
     def _switch_or_section(cls, value: Any) -> BatchingConfig | Literal[False]:
         word = str(value).lower() if isinstance(value, bool | str) else None

@@ -2,14 +2,18 @@
 
 import os
 import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 
 from deployments.cli.embedded import trim_logs
 from deployments.cli.main import _serve
+from deployments.cli.serve import _new_token
+from deployments.environment import token_file
 from serving.engine.warmup import WARMUP_FILE
 from tests.serving.loaders.test_loaders import load
-from tests.support.server import free_port, tenserve
+from tests.support.server import free_port, tenserve, write_config
 
 
 def test_check_says_what_would_be_served_and_why(exports, tmp_path):
@@ -28,6 +32,21 @@ def test_check_says_what_would_be_served_and_why(exports, tmp_path):
         ]
     shutil.rmtree(tmp_path / "m")
     assert tenserve("check", tmp_path / "a.yaml").returncode == 1
+
+
+def test_check_shows_batching_settings(exports, tmp_path):
+    base = exports.publish(tmp_path / "m/1", "affine", 1)
+    model = {"name": "m", "base_path": base, "batching": {"max_batch_size": 8}}
+    result = tenserve("check", write_config(tmp_path / "c.json", [model]))
+    assert '  settings: {"batching":{"max_batch_size":8}}' in result.stdout.splitlines()
+    assert result.stderr == ""
+
+
+def test_a_second_server_leaves_the_firsts_token_alone(tmp_path):
+    token = _new_token(tmp_path / "token")
+    assert _new_token(tmp_path / "token") == ""
+    assert (tmp_path / "token").read_text().split() == [token]
+    assert (tmp_path / "token").stat().st_mode & 0o777 == 0o600
 
 
 def test_publish_checks_the_export(exports, tmp_path):
@@ -58,9 +77,32 @@ def test_a_warmup_file_is_replayed(exports, tmp_path):
 
 
 def test_without_a_server():
-    result = tenserve("wait", "m", "--timeout=0", f"--url=http://127.0.0.1:{free_port()}")
-    assert (result.returncode, "No server answers" in result.stderr) == (1, True)
+    result = tenserve("wait", "m", "--timeout=1", f"--url=127.0.0.1:{free_port()}")
+    assert result.returncode == 1
+    waiting, error = result.stderr.splitlines()
+    assert waiting.startswith("Waiting: No server answers at http://127.0.0.1:")
+    assert error.startswith("error: After 1 s: No server answers")
+    for url in ("ftp://127.0.0.1", "http://", "127.0.0.1:port"):
+        assert "argument --url" in tenserve("status", f"--url={url}").stderr
     assert "--rest_api_port=8501" in tenserve("serve", "--help").stdout
+
+
+def test_wait_gives_up_at_once_on_a_refused_key(request):
+    shown = []
+
+    class Refusing(BaseHTTPRequestHandler):
+        def do_GET(self):
+            shown.append(self.headers["Authorization"])
+            self.send_error(401)
+
+    with HTTPServer(("127.0.0.1", 0), Refusing) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        (local := token_file(server.server_port)).write_text("found")
+        request.addfinalizer(local.unlink)
+        env = os.environ | {"TENSERVE_TOKEN": "given"}
+        result = tenserve("wait", "m", f"--url=127.0.0.1:{server.server_port}", env=env)
+    assert (result.returncode, shown) == (1, ["Bearer given"])
+    assert result.stderr.startswith("error: The server wants a key.")
 
 
 def test_the_drop_in_command_has_tensorflow_servings_defaults(monkeypatch):
