@@ -42,9 +42,10 @@ def check_health(context: Context, message: memoryview) -> Any:
 async def _watch(context: Context, message: memoryview) -> AsyncIterator[Any]:
     told = None
     while True:
+        last = context.stopping  # Read first, so that the last word is NOT_SERVING.
         if (state := _health(context, message)) != told:
             yield health_pb2.HealthCheckResponse(status=(told := state))
-        if context.stopping:
+        if last:
             return
         await asyncio.sleep(0.2)
 
