@@ -21,9 +21,8 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
 # Below this many bytes for each JSON object, building Python lists is faster.
 BYTES_PER_BLOCK = 2048
 _WIDE = {"f": ("d", np.dtype("f8")), "i": ("i", np.dtype("i8")), "u": ("u", np.dtype("u8"))}
-# By skeleton, the shapes of bodies that were one array under one key. Clients repeat them.
-_shapes: dict[bytes, tuple[int, ...]] = {}
-_MAX_SHAPES, _MAX_SKELETON = 256, 16 << 10
+# The start of a body whose first member is an array of numbers.
+_OPENING = re.compile(rb'\s*\{\s*"(\w+)"\s*:\s*(\[{1,8})(?=\s*[-\d])')
 
 
 @dataclass(slots=True)
@@ -85,22 +84,26 @@ def parse_large(body: Buffer) -> dict[str, Any] | None:
     elements, and the brackets and commas that those shapes imply are compared with the body's.
     """
     try:
-        root = simdjson.Parser().parse(body)
+        root, text = simdjson.Parser().parse(body), _as_bytes(body)
         if not isinstance(root, simdjson.Object):
             return None
-        skeleton = _as_bytes(body).translate(None, _NOT_STRUCTURE)
-        if len(skeleton) <= _MAX_SKELETON and (shape := _shapes.get(skeleton)):
-            (key,) = root
-            return {key: Block(root[key], shape)}
+        if row := _one_row(root, text):
+            return row
         document, implied = _Lifter(len(body)).lift(root, 0)
     except (_Unsuited, KeyError, ValueError, RuntimeError):
         return None
-    if implied != skeleton:
+    return dict(document) if implied == text.translate(None, _NOT_STRUCTURE) else None
+
+
+def _one_row(root: Any, text: bytes) -> dict[str, Any] | None:
+    """The commonest body, such as {"instances": [[1, 2]]}, shows by its ends that it is whole."""
+    opening = _OPENING.match(text)
+    if not opening or text.rfind(b"[") >= opening.end() or text.rfind(b'"') >= opening.end():
         return None
-    match list(document.values()):
-        case [Block(shape=shape)] if len(skeleton) <= _MAX_SKELETON and len(_shapes) < _MAX_SHAPES:
-            _shapes[skeleton] = shape
-    return dict(document)
+    key, rank, close = opening[1].decode(), len(opening[2]), text.find(b"]")
+    if not text.startswith(b"]" * rank, close):
+        return None
+    return {key: Block(root[key], (1,) * (rank - 1) + (-1,))}
 
 
 def _as_bytes(body: Buffer) -> bytes:

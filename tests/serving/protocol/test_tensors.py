@@ -159,13 +159,20 @@ def test_both_json_paths_agree_with_a_plain_reference(value, dtype, form, paddin
         assert bits(rest_predict.decode(body, signatures(x=dtype))[0][1]["x"]) == expected
 
 
-def test_a_known_skeleton_is_not_trusted_for_its_keys_or_values():
+def test_a_large_body_is_not_trusted_for_how_it_starts():
     def decode(text):
         return rest_predict.decode(text + b" " * 9000, signatures(x="f4"))[0][1]["x"].tolist()
 
-    assert decode(b'{"inputs":[[1],[2]]}') == decode(b'{"instances":[[1],[2]]}') == [[1], [2]]
+    assert decode(b'{"inputs":[[1,2]]}') == decode(b'{"instances":[[1,2] ]}') == [[1, 2]]
     assert decode(rb'{"inputs":{"x\u0000":[7],"x":[8]},"inputs\u0000":[9]}') == [8]
-    for bad in (b'{"inputs":[[1],[]]}', b'{"inputs":[[1],[null]]}', rb'{"inputs\u0000":[[1],[2]]}'):
+    for bad in (
+        b'{"inputs":[[1],[]]}',
+        b'{"inputs":[[1],2]}',
+        b'{"inputs":[[1,[2]]]}',
+        b'{"inputs":[[1,null]]}',
+        b'{"inputs":[[1]],"signature_name":"other"}',
+        rb'{"inputs\u0000":[[1],[2]]}',
+    ):
         with pytest.raises(ServingError):
             decode(bad)
 
