@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+from collections.abc import AsyncIterator
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -13,6 +14,7 @@ from deployments import ports, worker
 from deployments.gateway import http1, http2, request_log
 from deployments.gateway.context import Context
 from deployments.gateway.grpc import Grpc
+from deployments.gateway.handle_lane import Feeds
 from deployments.gateway.port import Port
 from deployments.gateway.rest import Rest
 from deployments.gateway.router import Router
@@ -34,7 +36,9 @@ class Gateway:
         self._name, self._listener = name, listener
         self._watcher = worker.connect(worker.WATCHER, watcher_app)
         node = ray.get_runtime_context().get_node_id() if listener.config.local_lane else None
-        self._router = Router(Reach(node, partial(worker.connect, worker.REPLICA)), listener.config)
+        self._feeds = Feeds(name)
+        reach = Reach(node, partial(worker.connect, worker.REPLICA), self._feeds)
+        self._router = Router(reach, listener.config)
         self._context = Context(listener, self._router, self._ask_watcher, on_head)
         self._ports: list[Port] = []
         self._problem = ""
@@ -133,6 +137,11 @@ class Gateway:
             return error
         router.metrics.succeeded(spec.name, call.method, reply, monotonic() - now)
         return reply.body
+
+    async def feed(self, key: str) -> AsyncIterator[bytes]:
+        """For a replica that a handle lane has invited."""
+        async for message in self._feeds.read(key):
+            yield message
 
     async def check_health(self) -> None:
         for task in self._tasks:

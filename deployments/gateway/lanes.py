@@ -1,4 +1,4 @@
-"""The two ways to a replica. Each carries one message at a time, and the same messages."""
+"""A lane carries one message at a time to a replica. On the same node, it is a Unix socket."""
 
 import asyncio
 import socket
@@ -94,29 +94,3 @@ class SocketLane(Lane, asyncio.Protocol):
         self._closed = True
         if self._transport:
             self._transport.abort()
-
-
-class HandleLane(Lane):
-    def __init__(self, owner: Owner, replica: str, handle: Any) -> None:
-        super().__init__(owner, replica)
-        self._handle = handle.options(method_name="run", session_id=replica)
-        self._task: asyncio.Task[None] | None = None
-
-    def send(self, message: Message) -> None:
-        self._task = asyncio.create_task(self._call(messages.encode(message)))
-
-    async def _call(self, request: bytes | str) -> None:
-        """Some replies may come early, with a ticket for the rest."""
-        while request:
-            try:
-                encoded, request = await self._handle.remote(request)
-            except (Exception, asyncio.CancelledError):
-                if self._task:  # Or it was `close` that cancelled it.
-                    self.owner.lost(self)
-                return
-            self.owner.answered(self, messages.decode_replies(encoded))
-
-    def close(self) -> None:
-        task, self._task = self._task, None
-        if task and task is not asyncio.current_task():
-            task.cancel()

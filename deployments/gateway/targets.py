@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from deployments.gateway.lanes import HandleLane, Lane, Owner, SocketLane
+from deployments.gateway.handle_lane import Feeds, HandleLane
+from deployments.gateway.lanes import Lane, Owner, SocketLane
 from serving.lifecycle.table import Address, Route
 from serving.protocol.messages import PATIENCE_SECONDS
 
@@ -23,6 +24,7 @@ class Reach:
 
     node: str | None  # None turns the socket lane off.
     connect: Callable[[str], Any]  # From a host's name to a Serve handle.
+    feeds: Feeds
 
 
 @dataclass(eq=False)
@@ -113,7 +115,7 @@ class Targets:
         address = target.address
         if target.local:
             return SocketLane(self._owner, address.replica, address.socket)
-        return HandleLane(self._owner, address.replica, self._serve_handle())
+        return HandleLane(self._owner, address.replica, self._serve_handle(), self._reach.feeds)
 
     def release(self, lane: Lane) -> None:
         target = self.by_name[lane.replica]

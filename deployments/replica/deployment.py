@@ -6,6 +6,7 @@ import logging
 import os
 import time
 from collections import deque
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -93,6 +94,12 @@ class Replica:
 
     async def run(self, request: bytes | str) -> tuple[bytes, str]:
         return await self._handles.run(request)
+
+    async def follow(self, gateway: str, key: str) -> AsyncIterator[bytes]:
+        """Answers the messages that a gateway's busy lane feeds it."""
+        caller = worker.connect(worker.GATEWAY, gateway).options(stream=True)
+        async for replies in self._handles.follow(caller.feed.remote(key)):
+            yield replies
 
     async def locate(self, instance: str) -> Address | None:
         """For a gateway that knows of no replica, as when the watcher is away."""

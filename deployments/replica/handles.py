@@ -3,6 +3,7 @@
 import asyncio
 import uuid
 from collections import deque
+from collections.abc import AsyncIterable, AsyncIterator
 from concurrent.futures import Executor
 
 from deployments.replica.work import Answer, give_back
@@ -32,6 +33,12 @@ class HandleServer:
                 return messages.encode(early), self._keep(work, done) if len(early) < count else ""
         await work
         return messages.encode(list(done)), ""
+
+    async def follow(self, feed: AsyncIterable[bytes | str]) -> AsyncIterator[bytes]:
+        async for request in feed:
+            while request:
+                replies, request = await self.run(request)
+                yield replies
 
     def _keep(self, work: asyncio.Future[None], done: deque[Reply]) -> str:
         ticket, later = uuid.uuid4().hex, work.get_loop().call_later

@@ -29,6 +29,7 @@ def server(request, models):
         until(lambda: server.log().count(": available") == 12)
         server.wait_for("network", 1)
         until(lambda: server.get("/readyz").status == 200)
+        server.by_handle = request.param == "false"
         yield server
 
 
@@ -47,6 +48,15 @@ def test_any_tensor_survives_the_server(server, tensor):
     with server.channel() as channel:
         name = "string" if tensor.dtype == object else tensor.dtype.name
         assert bits(grpc_predict(channel, "echo", tensor, name)[0]["y"]) == bits(tensor)
+
+
+def test_a_busy_replica_calls_its_gateway_back_on_the_handle_lane_only(server):
+    for _ in range(300):
+        assert server.predict("affine", [2]).json() == {"predictions": [5]}
+    (gateway,) = server.titled(":Gateway")
+    ports = {each.laddr.port for each in gateway.net_connections() if each.status == "LISTEN"}
+    links = [each for replica in server.titled(":Replica") for each in replica.net_connections()]
+    assert any(each.raddr and each.raddr.port in ports for each in links) == server.by_handle
 
 
 def test_a_stock_stub_needs_no_metadata(server):

@@ -152,6 +152,14 @@ def test_a_version_too_large_for_memory_is_refused(site):
         traffic.sees(1)
 
 
+def test_resources_that_ray_refuses_fail_only_their_model(site):
+    table = {"base_path": write_table(site.folder / "odd/1", 1), "model_platform": "lookup_table"}
+    odd = table | {"name": "odd", "resources": {"cpus": 0.00001}}
+    write_config(site.config, [odd, table | {"name": "usual"}])
+    site.wait_for("usual", 1)
+    until(lambda: "0.0001" in site.version("odd", 1)["reason"])
+
+
 def test_s3_with_an_outage(site, relay, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{relay.port}")
     open_store("s3://bucket")[0].mkdir("bucket")

@@ -71,7 +71,7 @@ class Gateway(Client):
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
 
     async def _open(self, listener, table):
-        router = Router(Reach("here", None), listener.config)
+        router = Router(Reach("here", None, None), listener.config)
         router.apply(table)
         self.context = context = Context(listener, router, None, on_head=False)
         self.grpc, self.rest = (

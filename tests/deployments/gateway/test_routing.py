@@ -8,11 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from time import monotonic
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from deployments.gateway.lanes import HandleLane, SocketLane
+from deployments.gateway import handle_lane
+from deployments.gateway.handle_lane import Feeds, HandleLane
+from deployments.gateway.lanes import SocketLane
 from deployments.gateway.router import Router
 from deployments.gateway.targets import Reach
 from deployments.replica.handles import HandleServer
@@ -43,6 +46,7 @@ class Replica(Servable):
 
     def __init__(self, dies=False):
         self.dies, self.runs, self.gate = dies, 0, threading.Event()
+        self.calls_back, self.fed, self.following = True, 0, 0
         self.runner = Runner("m", 1, self, LoadOptions())
         self.server = HandleServer(self.answer, ThreadPoolExecutor())
 
@@ -61,10 +65,36 @@ class Replica(Servable):
             raise ConnectionError
         return reply
 
+    async def follow(self, feed):
+        self.following += 1
+        try:
+            await asyncio.sleep(0 if self.calls_back else 60)
+            async for replies in self.server.follow(feed):
+                if self.dies:
+                    raise ConnectionError
+                self.fed += 1
+                yield replies
+        finally:
+            self.following -= 1
 
-class Handle(dict):
-    def options(self, method_name, session_id):
-        return self[session_id]
+
+class Stream:
+    def __init__(self, items):
+        self.items, self.cancel = items, lambda: None
+
+    def __aiter__(self):
+        return self.items
+
+
+def reach(replicas):
+    feeds = Feeds("gateway")
+
+    def options(method_name, session_id, stream=False):
+        replica = replicas[session_id]
+        follow = SimpleNamespace(remote=lambda _, key: Stream(replica.follow(feeds.read(key))))
+        return follow if stream else replica
+
+    return Reach("gateway", lambda _: SimpleNamespace(options=options), feeds)
 
 
 def call(signature, index=0):
@@ -79,7 +109,7 @@ def route(version, *replicas):
 
 def ask(model, replicas, signature):
     async def main():
-        router = Router(Reach("gateway", lambda _: Handle(replicas)), ServerConfig(models=()))
+        router = Router(reach(replicas), ServerConfig(models=()))
         router.apply(Table(1, {"m": model}))
         sent, now = (ModelSpec("m"), call(signature), b""), monotonic()
         return await router.recover(*sent, now + 20, await router.submit(*sent, now, now + 20))
@@ -119,11 +149,11 @@ def test_a_slow_call_lets_the_others_in_its_message_go(kind):
     async def main(path):
         SocketServer(path, replica.answer)
         owner = Owner()
-        local = kind == "socket"
+        local, remote = kind == "socket", reach({"a": replica})
         lane = (
             SocketLane(owner, "a", str(path))
             if local
-            else HandleLane(owner, "a", Handle(a=replica))
+            else HandleLane(owner, "a", remote.connect(""), remote.feeds)
         )
         lane.send(Message("1", [call(name, i) for i, name in enumerate(["read", "slow", "read"])]))
         assert await owner.get() == {0: 0, 2: NOT_RUN}
@@ -134,11 +164,52 @@ def test_a_slow_call_lets_the_others_in_its_message_go(kind):
         asyncio.run(asyncio.wait_for(main(Path(folder, "s")), 20))
 
 
+def on_busy_lanes(replicas, script):
+    async def main():
+        router = Router(reach(replicas), ServerConfig(models=()))
+        router.apply(Table(1, {"m": ModelRoutes({1: route(1, *replicas)}, 1)}))
+
+        async def send(signature="read"):
+            now = monotonic()
+            return (await router.submit(ModelSpec("m"), call(signature), b"", now, now + 20)).code
+
+        await script(send)
+
+    asyncio.run(asyncio.wait_for(main(), 20))
+
+
+@pytest.mark.parametrize("calls_back", [True, False])
+def test_a_busy_lane_is_fed_if_it_can_be_and_leaves_no_call_open(calls_back, monkeypatch):
+    monkeypatch.setattr(handle_lane, "_FEED_SECONDS", 0.05)
+    replica = Replica()
+    replica.calls_back = calls_back
+
+    async def script(send):
+        assert {await send() for _ in range(2000)} == {0}
+        while replica.following:
+            await asyncio.sleep(0.01)
+
+    on_busy_lanes({"a": replica}, script)
+    assert (replica.runs, replica.fed > 0) == (2000, calls_back)
+
+
+@pytest.mark.parametrize(("signature", "code"), [("read", 0), ("write", Code.UNAVAILABLE)])
+def test_a_message_that_is_lost_on_a_feed_is_treated_like_any_other(signature, code):
+    a, b = Replica(), Replica()
+
+    async def script(send):
+        while not (a.fed and b.fed):
+            await send()
+        a.dies, runs = True, a.runs
+        assert {await send(signature) for _ in range(2)} == {0, code}
+        assert a.runs == runs + 1
+
+    on_busy_lanes({"a": a, "b": b}, script)
+
+
 def ask_at_once(model, replicas, signatures, **flags):
     async def main():
-        router = Router(
-            Reach("gateway", lambda _: Handle(replicas)), ServerConfig(models=(), **flags)
-        )
+        router = Router(reach(replicas), ServerConfig(models=(), **flags))
         router.apply(Table(1, {"m": model}))
         now = monotonic()
         sent = [router.submit(ModelSpec("m"), call(s), b"", now, now + 20) for s in signatures]
