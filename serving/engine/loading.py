@@ -2,7 +2,7 @@
 
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from serving import machine
@@ -58,8 +58,7 @@ def load(spec: Spec, staging: Staging, first_in_process: bool) -> Loaded:
                 batching = parse_batching((path / BATCHING_FILE).read_bytes())
             except ServingError as error:
                 raise invalid(f"{BATCHING_FILE}: {error}") from error
-        # Freezing costs memory, which is what a shared replica is there to save.
-        options = spec.options if first_in_process else replace(spec.options, freeze_whole_bytes=0)
+        options = spec.options
         servable = find_loader(spec.platform).load(path, options)
         runner = Runner(spec.model, spec.version, servable, options)
         loaded = time.monotonic()

@@ -17,7 +17,6 @@ class LoadOptions:
 
     tags: tuple[str, ...] = ("serve",)
     freeze: bool = True
-    freeze_whole_bytes: int = 16 << 20
     op_libraries: tuple[str, ...] = ()
     prefer_tflite: bool = False
     session_config: bytes = b""  # A ConfigProto.

@@ -1,7 +1,7 @@
 """Rewrites a graph so that variables which are only read become constants.
 
 Grappler can then fold them and oneDNN can cache them. TensorFlow keeps about five copies of a
-constant and one of a variable, so a large model gets only its smallest variables frozen.
+constant and one of a variable, so only a model's smallest variables are frozen.
 """
 
 import math
@@ -16,8 +16,8 @@ from serving.loaders.graph import Graph, node_name, pruned
 from serving.protocol import protos, tensor_proto
 from serving.protocol.signature import NUMPY_TYPES, STRING, Tensor, is_float
 
-# Of a model that cannot be frozen whole. Biases and batch norms fit, and give most of the gain.
-SMALLEST_BYTES = 1 << 20
+# Biases and batch norms fit. Freezing the weights as well makes a run only about 5% faster.
+_FROZEN_BYTES = 1 << 20
 _MAX_GRAPH_BYTES = 64 << 20
 
 
@@ -56,8 +56,8 @@ def _reads(graph_def: Any) -> dict[str, list[Any]]:
     return reads
 
 
-def choose(graph_def: Any, whole_bytes: int) -> list[str]:
-    """The variables to freeze: all, if they fit in `whole_bytes`."""
+def choose(graph_def: Any) -> list[str]:
+    """The variables to freeze."""
     reads, sizes = _reads(graph_def), []
     for node in graph_def.node:
         if node.name in reads:
@@ -65,8 +65,7 @@ def choose(graph_def: Any, whole_bytes: int) -> list[str]:
             dims = [dim.size for dim in shape.dim]
             if dtype is not None and dtype != STRING and not shape.unknown_rank and -1 not in dims:
                 sizes.append((math.prod(dims) * dtype.itemsize, node.name))
-    chosen = []
-    budget = whole_bytes if sum(size for size, _ in sizes) <= whole_bytes else SMALLEST_BYTES
+    chosen, budget = [], _FROZEN_BYTES
     for size, name in sorted(sizes):
         if (budget := budget - size) >= 0:
             chosen.append(name)

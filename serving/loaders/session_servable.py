@@ -194,7 +194,7 @@ class SessionServable(Servable):
             raise unusable("no warmup input gives a repeatable result to check against")
         sides = (*self._feeds.values(), *self._fetches.values())
         copy = freeze.inlined(graph, {node_name(t) for side in sides for t in side.values() if t})
-        names = freeze.choose(copy, self._options.freeze_whole_bytes)
+        names = freeze.choose(copy)
         if not names:
             raise unusable("no variable is both small and only read")
         values = self._compile([], [f"{name}/tenserve_read:0" for name in names], False, False)(())

@@ -161,7 +161,7 @@ def test_stateful_random_and_large_variables_are_not_frozen(exports, tmp_path):
     scale = tf.Variable(1.0)
     noisy = signature(lambda x: {"y": x + scale * tf.random.normal([1])}, x=spec("float32", None))
     save(tmp_path, {"serving_default": noisy}, scale=scale)
-    for path in (exports.path("counter"), tmp_path, exports.path("heavy", 20)):
+    for path in (exports.path("counter"), tmp_path, exports.path("heavy", 2)):
         assert load(path)[1].startswith("not frozen")
 
 
