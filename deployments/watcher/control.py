@@ -1,7 +1,6 @@
 """The watcher's loops: observe, let the manager decide, remember, publish, act."""
 
 import asyncio
-import copy
 import logging
 import pickle
 import time
@@ -13,14 +12,13 @@ import ray
 from deployments.watcher import children, handover
 from deployments.watcher.children import Child, Children
 from deployments.watcher.handover import Handover
+from deployments.watcher.keeper import Keeper
 from deployments.watcher.pollers import POLL_DEADLINE_SECONDS, Poller
 from deployments.watcher.telemetry import Log, Traffic
-from serving.errors import Code, ServingError, describe
-from serving.lifecycle import decisions
+from serving.errors import describe
 from serving.lifecycle.record import Record
 from serving.lifecycle.state import Listing, Phase
 from serving.lifecycle.table import Table
-from serving.sources.records import write_record
 
 _TICK_SECONDS = 0.5
 _QUIET_OBSERVE_SECONDS = 10.0
@@ -34,14 +32,13 @@ class Control:
         self.manager, self._journal, self.traffic = state.manager, state.manager.journal, Traffic()
         self.table: Table = self.manager.table  # Remembered already, so safe to show.
         self.pollers: dict[str, Poller] = {}
+        self.keeper = Keeper(self.manager, self.pollers)
         self.head = ray.get_runtime_context().get_node_id()
         self._nodes = {self.head: 0.0}  # When each last held a replica.
         self._loop = asyncio.get_running_loop()
         self._wake, self._act, self._published = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._wanted: dict[str, Child] = {}
         self._remembered: object = None
-        self._saving: dict[str, asyncio.Task[None]] = {}
-        self._deciding = asyncio.Lock()
         self._ticks = 0
 
     def wake(self) -> None:
@@ -93,9 +90,7 @@ class Control:
         self._log.add(self._journal.lines)
         self._journal.lines.clear()
         self._update_pollers(now)
-        for name in self._journal.to_save - self._saving.keys():
-            self._journal.to_save.discard(name)
-            self._saving[name] = asyncio.create_task(self._save(name))
+        self.keeper.save_changed()
         wanted, table = self._wanted_apps(now), manager.table
         counts = {name: child.replicas for name, child in wanted.items()}
         shape = table.serial, manager.generation, counts
@@ -141,43 +136,6 @@ class Control:
                 self.wake()
 
         self._loop.call_soon_threadsafe(hear)
-
-    async def _write(self, name: str, record: Record) -> None:
-        if (poller := self.pollers.get(name)) and poller.record_url:
-            try:
-                await asyncio.to_thread(write_record, poller.record_url, record)
-            except Exception as error:  # Each store has its own.
-                raise ServingError(
-                    Code.UNAVAILABLE, f"Cannot write to --state_dir: {describe(error)}"
-                ) from error
-
-    async def _save(self, name: str) -> None:
-        try:
-            async with self._deciding:
-                if (model := self.manager.models.get(name)) and model.record:
-                    await self._write(name, copy.deepcopy(model.record))
-        except ServingError as error:
-            self._journal.say_of_model(name, str(error), logging.ERROR)
-            await asyncio.sleep(10)
-            self._journal.to_save.add(name)
-        del self._saving[name]
-
-    def is_saved(self) -> bool:
-        return not (self._saving or self._journal.to_save)
-
-    async def decide(self, name: str, decision: decisions.Decision) -> None:
-        """Stored first, so that nothing is done that a restart would forget."""
-        async with self._deciding:
-            model, now = self.manager.models[name], time.time()
-            decision = decisions.complete(model, decision)
-            assert model.record
-            draft = copy.deepcopy(model.record)
-            decisions.apply(model, draft, decision, now)
-            await self._write(name, draft)
-            model.record = draft
-            self._journal.say_of_model(name, draft.history[-1].what)
-            self.manager.touch(name)
-        await self.settled()
 
     def _wanted_apps(self, now: float) -> dict[str, Child]:
         fleet, settings = self.manager.fleet, self.manager.settings

@@ -149,7 +149,7 @@ class Watcher:
         await asyncio.sleep(0.05)
         heard = self._manager.fleet.gateways.get(await self.head_gateway())
         waiting = [] if self._control.table.ready else self._manager.waiting_for()
-        return self._log.take(), heard and heard[1], waiting, self._control.is_saved()
+        return self._log.take(), heard and heard[1], waiting, self._control.keeper.is_saved()
 
     async def head_gateway(self) -> str:
         return self._control.gateway_name(self._control.head)
@@ -199,7 +199,8 @@ class Watcher:
             )
         if model.record is None:
             raise unusable(f"The model's state has not been read. {model.listing.problem}")
-        await self._control.decide(name, decision)
+        await self._control.keeper.decide(name, decision)
+        await self._control.settled()
         return explain.view(model, self._manager.fleet)
 
     @_returns_errors
