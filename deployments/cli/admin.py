@@ -44,7 +44,8 @@ def _send(args: Namespace, path: str, body: bytes | None = None) -> Any:
         is_json = error.headers.get_content_type() == "application/json"
         message = json.load(error)["error"] if is_json else f"{args.url} answered {error.code}."
         if error.code == 401:
-            message = "The server wants a key. Give --token_file, or set TENSERVE_TOKEN."
+            state = "wrong" if token else "missing"
+            message = f"The key is {state}. Give it by --token_file or TENSERVE_TOKEN."
         code = _CODES.get(error.code, Code.UNKNOWN)
         raise ServingError(code, " ".join(message.split())) from error
     except OSError as error:

@@ -7,6 +7,7 @@ import socket
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -71,10 +72,11 @@ def _serve(arguments: Sequence[str], drop_in: bool) -> int:
 
 def _url(text: str) -> str:
     url = text if "://" in text else f"http://{text}"
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise argparse.ArgumentTypeError("give it as http://HOST:PORT or https://HOST:PORT")
-    return url
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url
+    raise argparse.ArgumentTypeError("give it as http://HOST:PORT or https://HOST:PORT")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -21,15 +21,19 @@ from serving.protocol.messages import Message
 _BUSY_SECONDS = 0.1  # Between two messages.
 # Serve drains a replica or a gateway only when it has no open call.
 _FEED_SECONDS = 2.0
+_PAUSE_SECONDS = 20.0  # After a replica did not call back.
+# A larger message gains nothing, and might outlast the replica's wait for it.
+_FED_BYTES = 1 << 20
 
 
 class Feed:
     """The messages for one invitation."""
 
     def __init__(self) -> None:
-        self.key, self.is_read = uuid.uuid4().hex, False
+        self.key = uuid.uuid4().hex
         self.queue: asyncio.Queue[bytes | None] = asyncio.Queue()
         self.invitation: asyncio.Task[None]
+        self.reader: asyncio.Task[Any] | None = None  # The replica's call.
 
 
 @dataclass
@@ -42,12 +46,12 @@ class Feeds:
     async def read(self, key: str) -> AsyncIterator[bytes]:
         if not (feed := self.offered.pop(key, None)):
             return
-        feed.is_read = True
+        feed.reader = asyncio.current_task()
         try:
             while message := await feed.queue.get():
                 yield message
         finally:
-            feed.is_read = False
+            feed.reader = None
 
 
 class HandleLane(Lane):
@@ -56,18 +60,19 @@ class HandleLane(Lane):
         self._run = handle.options(method_name="run", session_id=replica)
         self._follow = handle.options(method_name="follow", session_id=replica, stream=True)
         self._feeds, self._busy_until = feeds, 0.0
+        self._no_offer_until = 0.0
         self._feed: Feed | None = None
         self._calls: set[asyncio.Task[None]] = set()
         self._carrier: asyncio.Task[None] | None = None  # The call that has the message.
 
     def send(self, message: Message) -> None:
         encoded, feed, now = messages.encode(message), self._feed, monotonic()
-        if feed and feed.is_read and not feed.invitation.done():
+        if feed and feed.reader and not feed.invitation.done() and len(encoded) < _FED_BYTES:
             self._carrier = feed.invitation
             feed.queue.put_nowait(encoded)
         else:
             self._carrier = self._start(self._call(encoded))
-            if not feed and now < self._busy_until:
+            if not feed and self._no_offer_until < now < self._busy_until:
                 self._offer_feed()
         self._busy_until = now + _BUSY_SECONDS
 
@@ -104,12 +109,15 @@ class HandleLane(Lane):
                     self.owner.answered(self, messages.decode_replies(encoded))
             finally:
                 answers.cancel()
+                if feed.reader:  # It may be stuck in a write to a frozen replica.
+                    feed.reader.cancel()
 
     def _end_feed(self, feed: Feed) -> None:
         self._feed = None
-        self._feeds.offered.pop(feed.key, None)
+        if self._feeds.offered.pop(feed.key, None):
+            self._no_offer_until = monotonic() + _PAUSE_SECONDS
         feed.queue.put_nowait(None)
-        if not feed.is_read:  # The replica cannot reach this gateway, or no longer.
+        if not feed.reader:
             feed.invitation.cancel()
 
     def close(self) -> None:

@@ -3,8 +3,9 @@
 import asyncio
 import uuid
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterator
 from concurrent.futures import Executor
+from typing import Any
 
 from deployments.replica.work import Answer, give_back
 from serving.protocol import messages
@@ -12,6 +13,8 @@ from serving.protocol.messages import PATIENCE_SECONDS, Reply
 
 # How long replies wait for a gateway that may have died.
 _KEEP_SECONDS = 60.0
+# A feed from a node that has vanished would keep Serve from draining this replica.
+_SILENT_SECONDS = 10.0
 
 
 class HandleServer:
@@ -34,11 +37,19 @@ class HandleServer:
         await work
         return messages.encode(list(done)), ""
 
-    async def follow(self, feed: AsyncIterable[bytes | str]) -> AsyncIterator[bytes]:
-        async for request in feed:
-            while request:
-                replies, request = await self.run(request)
-                yield replies
+    async def follow(self, feed: Any) -> AsyncIterator[bytes]:
+        """`feed` is a gateway's streamed reply."""
+        try:
+            while True:
+                async with asyncio.timeout(_SILENT_SECONDS):
+                    request = await anext(feed, None)
+                if request is None:
+                    return
+                while request:
+                    replies, request = await self.run(request)
+                    yield replies
+        finally:
+            feed.cancel()
 
     def _keep(self, work: asyncio.Future[None], done: deque[Reply]) -> str:
         ticket, later = uuid.uuid4().hex, work.get_loop().call_later

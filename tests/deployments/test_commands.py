@@ -83,7 +83,7 @@ def test_without_a_server():
     assert waiting.startswith("Waiting: No server answers at http://127.0.0.1:")
     assert error.startswith("error: After 1 s: No server answers")
     for url in ("ftp://127.0.0.1", "http://", "127.0.0.1:port"):
-        assert "argument --url" in tenserve("status", f"--url={url}").stderr
+        assert "argument --url: give it as" in tenserve("status", f"--url={url}").stderr
     assert "--rest_api_port=8501" in tenserve("serve", "--help").stdout
 
 
@@ -102,7 +102,7 @@ def test_wait_gives_up_at_once_on_a_refused_key(request):
         env = os.environ | {"TENSERVE_TOKEN": "given"}
         result = tenserve("wait", "m", f"--url=127.0.0.1:{server.server_port}", env=env)
     assert (result.returncode, shown) == (1, ["Bearer given"])
-    assert result.stderr.startswith("error: The server wants a key.")
+    assert result.stderr.startswith("error: The key is wrong")
 
 
 def test_the_drop_in_command_has_tensorflow_servings_defaults(monkeypatch):

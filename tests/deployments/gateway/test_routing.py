@@ -83,7 +83,10 @@ class Stream:
         self.items, self.cancel = items, lambda: None
 
     def __aiter__(self):
-        return self.items
+        return self
+
+    def __anext__(self):
+        return anext(self.items)
 
 
 def reach(replicas):
@@ -91,7 +94,9 @@ def reach(replicas):
 
     def options(method_name, session_id, stream=False):
         replica = replicas[session_id]
-        follow = SimpleNamespace(remote=lambda _, key: Stream(replica.follow(feeds.read(key))))
+        follow = SimpleNamespace(
+            remote=lambda _, key: Stream(replica.follow(Stream(feeds.read(key))))
+        )
         return follow if stream else replica
 
     return Reach("gateway", lambda _: SimpleNamespace(options=options), feeds)
@@ -205,6 +210,19 @@ def test_a_message_that_is_lost_on_a_feed_is_treated_like_any_other(signature, c
         assert a.runs == runs + 1
 
     on_busy_lanes({"a": a, "b": b}, script)
+
+
+def test_a_replica_gives_up_a_silent_feed(monkeypatch):
+    monkeypatch.setattr("deployments.replica.handles._SILENT_SECONDS", 0.01)
+
+    async def silence():
+        yield await asyncio.Future()
+
+    async def main():
+        with pytest.raises(TimeoutError):
+            await anext(Replica().server.follow(Stream(silence())))
+
+    asyncio.run(asyncio.wait_for(main(), 20))
 
 
 def ask_at_once(model, replicas, signatures, **flags):
