@@ -167,14 +167,14 @@ def test_cors_and_request_ids(server):
     assert (reply.status, reply.headers["Access-Control-Allow-Origin"]) == (200, "*")
     assert server.request("OPTIONS", "/v1/models/m:predict").status == 400
     assert (
-        server.predict("m", [123456], headers={"X-Request-Id": "abc-1"}).headers["X-Request-Id"]
+        server.predict("m", [98765.5], headers={"X-Request-Id": "abc-1"}).headers["X-Request-Id"]
         == "abc-1"
     )
     (line,) = until(
         lambda: [json.loads(line) for line in server.log().splitlines() if "abc-1" in line]
     )
     assert (line["status"], line["path"]) == ("200", "/v1/models/m:predict")
-    assert "123456" not in server.log()
+    assert "98765.5" not in server.log()
 
 
 def test_sampled_calls_make_a_warmup_file(server):
