@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 from benchmarks import load
 from tests.support.cluster import running_cluster
@@ -91,13 +92,18 @@ def neighbour(root: Path, scratch: Path) -> None:
     ) as server:
         server.wait_for("m", 1)
         os.sync()
-        quiet = load.run(body, 1, 6, server.rest_port, rate=200).p99_ms
-        heavy.rename(scratch / "heavy/1")
-        loading = load.run(body, 1, 6, server.rest_port, rate=200).p99_ms
-        print(
-            f"p99 while 500 MB load: {loading:.1f} ms, {loading / quiet:.1f} times quiet",
-            server.states("heavy"),
-        )
+        ratios = []
+        for version in range(1, 8):
+            time.sleep(3)  # The version before leaves.
+            quiet = load.run(body, 1, 4, server.rest_port, rate=200).p99_ms
+            linked = shutil.copytree(heavy, scratch / "next", copy_function=os.link)
+            linked.rename(scratch / f"heavy/{version}")
+            until(lambda: "LOADING" in server.states("heavy").values())
+            loading = load.run(body, 1, 4, server.rest_port, rate=200).p99_ms
+            print(f"p99: {quiet:.1f} ms quiet, {loading:.1f} ms loading", server.states("heavy"))
+            ratios.append(loading / quiet)
+            server.wait_for("heavy", version)
+    print(f"p99 while 500 MB load: {median(ratios):.1f} times quiet")
 
 
 def many_models(root: Path, scratch: Path) -> None:
