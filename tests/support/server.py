@@ -41,7 +41,9 @@ def free_port():
             return free_port.last
 
 
-free_port.last = 20000 + os.getpid() % 100 * 100
+# Test processes that run side by side each have a range of their own.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+free_port.last = 20000 + _WORKER * 5000 + os.getpid() % 40 * 100
 
 
 def is_open(port):
