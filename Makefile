@@ -19,7 +19,7 @@ demo: install
 	$(BIN)/tenserve serve --model_name=spiral --model_base_path=build/demo
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
