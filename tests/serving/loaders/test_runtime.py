@@ -62,7 +62,7 @@ except Exception as error:
     assert ("private" in result.stdout, "private" in result.stderr) == (True, False)
 
 
-def test_a_large_model_is_held_once_and_its_memory_used_again(exports):
+def test_a_large_model_is_held_once_and_freed_when_dropped(exports):
     code = """
 import serving.loaders.runtime, serving.memory
 before = psutil.Process().memory_info()
@@ -74,4 +74,6 @@ for _ in range(3):
     del servable
 print((now.rss - now.shared - before.rss + before.shared) / 200e6)
 """
-    assert 1 < float(printed(code, exports.path("heavy", 200)).stdout) < 1.4
+    # Otherwise malloc keeps some freed tensors in the heap of whichever thread restored them.
+    result = printed(code, exports.path("heavy", 200), MALLOC_MMAP_THRESHOLD_=str(1 << 17))
+    assert 1 < float(result.stdout) < 1.2
