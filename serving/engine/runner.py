@@ -14,6 +14,7 @@ from serving.errors import Code, ServingError
 from serving.loaders.base import LoadOptions, Servable
 from serving.protocol.messages import (
     JUDGE,
+    LARGE_BODY,
     LOG,
     NOT_REPLAYED,
     REPLAY,
@@ -27,7 +28,7 @@ from serving.protocol.messages import (
 from serving.protocol.signature import Tensors
 
 logger = logging.getLogger(__name__)
-_MULTI_INFERENCE = int(Method.MULTI_INFERENCE)
+_REST_PREDICT, _MULTI_INFERENCE = int(Method.REST_PREDICT), int(Method.MULTI_INFERENCE)
 
 
 # Calls that can share a run, each with its request and its rows; or one call, of 0 rows.
@@ -50,6 +51,7 @@ class Runner:
         arrived = now = perf_counter()
         while batching and todo:
             self._answer_joined(todo, done, batching, arrived)
+        ahead = self._read_ahead(todo) if len(todo) > 1 else {}
         while todo:
             try:
                 call = todo.popleft()
@@ -58,7 +60,7 @@ class Runner:
             try:
                 if now - arrived > call.seconds_left:
                     raise ServingError(Code.DEADLINE_EXCEEDED, TIMED_OUT.decode())
-                request = self.codec.decode(call.method, call.body)
+                request = ahead.get(call.index) or self.codec.decode(call.method, call.body)
                 if call.flags:
                     self._check_replay(call, request)
                 reply = self._finish(call, request)
@@ -67,6 +69,18 @@ class Runner:
             started, now = now, perf_counter()
             reply.work_seconds = now - started
             done.append(reply)
+
+    def _read_ahead(self, todo: deque[Call]) -> dict[int, Request]:
+        """Decoding in a row is twice as quick as between runs, which empty the CPU's caches.
+
+        Only small JSON bodies, which can neither take long nor expand.
+        """
+        requests = {}
+        with suppress(Exception):  # A bad one fails in its turn.
+            for call in tuple(todo):
+                if call.method == _REST_PREDICT and len(call.body) <= LARGE_BODY:
+                    requests[call.index] = self.codec.decode(_REST_PREDICT, call.body)
+        return requests
 
     def run(self, request: Request) -> list[Tensors]:
         if len(request.runs) == 1:
