@@ -130,7 +130,7 @@ class Gateway:
         """For other Serve apps: see deployments.client."""
         router, now = self._router, monotonic()
         call = Call(0, Method.PREDICT, 0, 0.0, memoryview(request))
-        reply = await router.submit(spec, call, b"", now, now + seconds)
+        reply = await router.attempt(spec, call, b"", now + seconds)
         try:
             reply = await router.recover(spec, call, b"", now + seconds, reply)
         except ServingError as error:

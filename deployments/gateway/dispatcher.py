@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-from asyncio import Future
 from collections import deque
+from collections.abc import Callable
 from time import monotonic
 
 import msgspec
@@ -14,6 +14,7 @@ from serving.config.server import ServerConfig
 from serving.errors import Code, ServingError
 from serving.lifecycle.table import Route
 from serving.protocol.messages import (
+    ABANDONED,
     NOT_HERE,
     NOT_REPLAYED,
     NOT_RUN,
@@ -33,18 +34,24 @@ _BATCH_BYTES = 256 << 20
 # A call without a deadline still gives up when no replica appears.
 _MAX_WAIT_SECONDS = 900.0
 _LOST = b"The replica died. The call was not tried again: it writes state, or had been tried twice."
+# Gets a call's reply, once. It is called at once, so it must not submit another call itself.
+Then = Callable[[Reply], object]
 
 
 class Pending(msgspec.Struct):
     call: Call
-    future: Future[Reply]
+    then: Then | None  # None once the call has ended.
     queued_at: float
     deadline: float
     retried: bool = False
 
     def end(self, code: int, text: bytes = b"") -> None:
-        if not self.future.done():
-            self.future.set_result(Reply(0, code, text))
+        if then := self.then:
+            self.then = None
+            then(Reply(0, code, text))
+
+    def cancel(self) -> None:
+        self.end(ABANDONED)
 
 
 class Dispatcher:
@@ -74,13 +81,23 @@ class Dispatcher:
         self.targets.update(route)
         self._dispatch()
 
-    def submit(self, call: Call, now: float, deadline: float) -> Future[Reply]:
+    def ask(self, call: Call, deadline: float) -> asyncio.Future[Reply]:
+        future: asyncio.Future[Reply] = self._loop.create_future()
+
+        def then(reply: Reply) -> None:
+            if not future.done():
+                future.set_result(reply)
+
+        pending = self.submit(call, monotonic(), deadline, then)
+        future.add_done_callback(lambda _: pending.cancel())
+        return future
+
+    def submit(self, call: Call, now: float, deadline: float, then: Then) -> Pending:
         queue = self.queue
         self._bytes += len(call.body)
         if len(queue) >= self._room or self._bytes > self._max_bytes:
             self._check_room(len(call.body))
-        future: Future[Reply] = Future(loop=self._loop)
-        queue.append(Pending(call, future, now, deadline))
+        queue.append(pending := Pending(call, then, now, deadline))
         if len(queue) == 1:
             if self._crowded or self.running:
                 self._loop.call_soon(self._dispatch)  # The calls that arrived with it join it.
@@ -91,7 +108,7 @@ class Dispatcher:
                 self._loop.call_later(_SWEEP_SECONDS, self._sweep)
         elif self._held and len(queue) >= self._held:
             self._dispatch()
-        return future
+        return pending
 
     def is_behind(self) -> bool:
         return bool(self.queue) and monotonic() - self.queue[0].queued_at > PATIENCE_SECONDS
@@ -167,7 +184,7 @@ class Dispatcher:
             call = pending.call
             taken += len(call.body)
             call.index, call.seconds_left = index, pending.deadline - now
-            if pending.deadline <= now or pending.future.done():
+            if pending.deadline <= now or not pending.then:
                 pending.end(Code.DEADLINE_EXCEEDED, TIMED_OUT)
                 continue
             waiting[index] = pending
@@ -180,6 +197,7 @@ class Dispatcher:
     def answered(self, lane: Lane, replies: list[Reply]) -> None:
         waiting, version, seconds = lane.waiting, self.route.version, 0.0
         self.running -= len(replies)
+        finished = []
         for reply in replies:
             pending = waiting.pop(reply.index)
             if reply.code < 0 and self._turned_back(lane, pending, reply.code):
@@ -188,12 +206,20 @@ class Dispatcher:
             seconds += reply.work_seconds
             if reply.extra:
                 self.batches += reply.extra.batches
-            if not pending.future.done():
-                pending.future.set_result(reply)
+            finished.append((pending, reply))
         if not waiting:
             self.targets.release(lane)
         if self.queue:
-            self._dispatch()
+            self._dispatch()  # First, so that the replica works meanwhile.
+        for pending, reply in finished:
+            if then := pending.then:
+                pending.then = None
+                try:
+                    then(reply)
+                except Exception as error:  # The other callers still get theirs.
+                    self._loop.call_exception_handler(
+                        {"message": "A reply was not sent.", "exception": error}
+                    )
         if replies[0].run_seconds:
             self._learn(replies, seconds)
 
@@ -267,7 +293,7 @@ class Dispatcher:
                 pending.end(NOT_HERE if pending.retried else NOT_RUN)  # The caller routes it anew.
             elif stranded and waited > _MAX_WAIT_SECONDS:
                 pending.end(Code.UNAVAILABLE, b"No replica of the version is running.")
-            ended |= pending.future.done()
+            ended |= not pending.then
         if ended:
-            self.queue = deque(pending for pending in self.queue if not pending.future.done())
+            self.queue = deque(pending for pending in self.queue if pending.then)
             self._bytes = sum(len(pending.call.body) for pending in self.queue)

@@ -71,7 +71,7 @@ class Experiments:
 
     def _send(self, route: Route, call: Call, deadline: float) -> asyncio.Future[Reply]:
         try:
-            return self._dispatchers[route.instance].submit(call, monotonic(), deadline)
+            return self._dispatchers[route.instance].ask(call, deadline)
         except (KeyError, ServingError):
             shed = asyncio.get_running_loop().create_future()
             shed.set_result(Reply(0, NOT_RUN, b""))
@@ -98,14 +98,14 @@ class Experiments:
             or experiment.stage == WARM
             or experiment.route.instance == route.instance
         ):
-            return await serving.submit(call, monotonic(), deadline)
+            return await serving.ask(call, deadline)
         call.flags |= JUDGE
         shares = {route.version: 1 - experiment.share, experiment.route.version: experiment.share}
         shares = {version: share for version, share in shares.items() if share}
         chosen = key is not None and pick(shares, key) != route.version
         if chosen and self._dispatchers[experiment.route.instance].targets.any_up(monotonic()):
             return await self._canary(experiment, route, call, deadline)
-        reply = await serving.submit(call, monotonic(), deadline)
+        reply = await serving.ask(call, deadline)
         if _says_nothing(reply):
             return reply
         if experiment.stage > SHADOW and _is_good(reply):
@@ -153,7 +153,7 @@ class Experiments:
             return reply
         call.flags = flags
         again = Call(0, call.method, flags, 0.0, call.body)
-        second = await self._dispatchers[route.instance].submit(again, monotonic(), deadline)
+        second = await self._dispatchers[route.instance].ask(again, deadline)
         if second.code == NOT_REPLAYED:
             # It writes state, so there is no second opinion: only a server's fault counts.
             blameless = reply.code in (Code.OK, Code.INVALID_ARGUMENT, Code.OUT_OF_RANGE)

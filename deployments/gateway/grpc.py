@@ -11,7 +11,7 @@ from deployments.gateway.http2 import Fields, Stream
 from serving.errors import Code, ServingError
 from serving.protocol import addressing, framing
 from serving.protocol.addressing import ModelSpec
-from serving.protocol.messages import Call, Method, Reply
+from serving.protocol.messages import ABANDONED, Call, Method, Reply
 
 _METHODS = {
     grpc_models.PREDICTION + b"Predict": Method.PREDICT,
@@ -60,22 +60,17 @@ class Grpc:
         timeout, key = headers.get(b"grpc-timeout"), headers.get(b"x-routing-key", b"")
         deadline = stream.started + (framing.grpc_timeout(timeout) if timeout else 1e9)
         call = Call(0, method, 0, 0.0, message)
-        stream.work = self._router.submit(spec, call, key, stream.started, deadline)
-        stream.work.add_done_callback(partial(self._replied, stream, spec, call, deadline))
+        then = partial(self._replied, stream, spec, call, deadline)
+        stream.work = self._router.submit(spec, call, key, stream.started, deadline, then)
 
     def _replied(
-        self,
-        stream: Stream,
-        spec: ModelSpec,
-        call: Call,
-        deadline: float,
-        future: asyncio.Future[Reply],
+        self, stream: Stream, spec: ModelSpec, call: Call, deadline: float, reply: Reply
     ) -> None:
-        if future.cancelled():
+        if reply.code == ABANDONED:
             # At its deadline a client resets the stream, often just before we would.
             why = Code.DEADLINE_EXCEEDED if deadline - monotonic() < 0.05 else Code.CANCELLED
             self._router.metrics.failed(self._router.label(spec), None, call.method, why)
-        elif (reply := future.result()).code or len(reply.body) > self._send_limit:
+        elif reply.code or len(reply.body) > self._send_limit:
             self._in_a_task(stream, self._recover(stream, spec, call, deadline, reply))
         else:
             self._succeed(stream, spec, call, reply)
@@ -120,8 +115,8 @@ class Grpc:
             if not task.cancelled() and isinstance(error := task.exception(), Exception):
                 self.fail(stream, error)
 
-        stream.work = asyncio.ensure_future(work)
-        stream.work.add_done_callback(ended)
+        stream.work = task = asyncio.ensure_future(work)
+        task.add_done_callback(ended)
 
     async def _other(self, stream: Stream, method: Method | None, body: bytes) -> None:
         message = await _unframe(stream, body, self.limit)

@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from http.client import responses
 from time import monotonic
-from typing import Any, Protocol
+from typing import Protocol
 
 import httptools
 import msgspec
@@ -36,21 +36,21 @@ class App(Protocol):
     def admit(self, request: Request) -> None:
         """May refuse a request by its head, before its body is read."""
 
-    def handle(self, request: Request) -> asyncio.Future[Any]:
-        """Leads to one `respond`. Returns what to cancel if the client leaves first."""
+    def handle(self, request: Request) -> port.Work:
+        """Leads to one `respond`."""
 
 
 class Connection(port.Connection):
     def __init__(self, owner: port.Port, app: App) -> None:
         super().__init__(owner)
-        self._app = app
+        self._app, self._soon = app, asyncio.get_running_loop().call_soon
         self._parser = httptools.HttpRequestParser(self)
         self._target, self._headers = b"", dict[bytes, bytes]()
         self._request: Request | None = None  # Whose body is arriving.
         self._parts: list[bytes] = []
         self._head_bytes = self._body_bytes = 0
         self._waiting: deque[Request] = deque()  # The first is being answered.
-        self.work: asyncio.Future[Any] | None = None
+        self.work: port.Work | None = None
         self._refused = self._blocked = False
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -145,7 +145,6 @@ class Connection(port.Connection):
         """`headers` are whole lines."""
         if not self._waiting:
             return  # The client left.
-        self.work, self.active_at, transport = None, monotonic(), self.transport
         stays = request.keep_alive and not self.port.closing
         # An HTTP/1.0 client needs to be told either way.
         head = b"%b%bconnection: %b\r\ncontent-length: %d\r\n\r\n" % (
@@ -155,10 +154,16 @@ class Connection(port.Connection):
             len(body),
         )
         body = b"" if request.method == b"HEAD" else body
+        # One piece is quicker to write, which saves more than a small copy costs.
+        pieces = (head, body) if len(body) > LARGE_BODY else (head + body,)
+        # After the other replies of this turn are made: each write may give a client the CPU.
+        self.work = self._soon(self._send, pieces, stays)
+
+    def _send(self, pieces: tuple[bytes, ...], stays: bool) -> None:
+        self.work, self.active_at, transport = None, monotonic(), self.transport
         if not transport.is_closing():
-            # One piece is written at once, which saves more than a small copy costs.
-            transport.writelines((head, body) if len(body) > LARGE_BODY else (head + body,))
-        self._waiting.popleft()
+            transport.writelines(pieces)
+        request = self._waiting.popleft()
         if not stays:
             self._waiting.clear()
             if not request.error:
@@ -167,7 +172,7 @@ class Connection(port.Connection):
         elif self._waiting:
             self._blocked, was_blocked = True, self._blocked  # Until the next one starts.
             if not was_blocked:
-                asyncio.get_running_loop().call_soon(self.resume_writing)
+                self._soon(self.resume_writing)
 
     def pause_writing(self) -> None:
         self._blocked = True

@@ -38,7 +38,7 @@ class Stream(msgspec.Struct):
     size: int = 0  # Of what it has added to the port's `reading`.
     ended: bool = False  # By the client.
     begun: bool = False  # The reply's headers have been sent.
-    work: asyncio.Future[Any] | None = None  # Cancelled if the client leaves.
+    work: port.Work | None = None
     arrived: asyncio.Event | None = None  # For an app that reads `parts` as they come.
 
 

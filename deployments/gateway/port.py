@@ -6,7 +6,7 @@ import ssl
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol
 
 from serving.config.server import ServerConfig
 from serving.errors import ServingError
@@ -14,6 +14,12 @@ from serving.protocol import framing
 from serving.protocol.messages import LARGE_BODY
 
 _TIMEOUTS_FOR_A_BODY = 10
+
+
+class Work(Protocol):
+    """What is being done for a call, and ends if its client leaves."""
+
+    def cancel(self) -> object: ...
 
 
 class Connection(asyncio.Protocol):

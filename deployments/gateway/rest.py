@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import Awaitable
 from functools import lru_cache, partial
 from time import monotonic
-from typing import Any
 
 from deployments.gateway import operations
 from deployments.gateway.context import Context
 from deployments.gateway.http1 import Request
 from deployments.gateway.operations import Response
+from deployments.gateway.port import Work
 from serving.errors import Code, ServingError, invalid
 from serving.protocol import addressing, framing, json_document, status
 from serving.protocol.addressing import REST_METHODS, ModelSpec
-from serving.protocol.messages import TIMED_OUT, Call, Reply
+from serving.protocol.messages import ABANDONED, TIMED_OUT, Call, Reply
 
 _JSON = b"content-type: application/json\r\n"
 _CORS = (
@@ -42,7 +42,7 @@ class Rest:
         if int(request.headers.get(b"content-length", 0)) > self._limit:
             raise framing.too_large(self._limit)
 
-    def handle(self, request: Request) -> asyncio.Future[Any]:
+    def handle(self, request: Request) -> Work:
         inference = _inference(request.method, request.target)
         if not inference or request.error:
             return self._in_a_task(request, self._other(request))
@@ -63,22 +63,16 @@ class Rest:
             return self._respond(request, *self._failure(request, failure))
         request.connection.work = self._submit(request, spec, method, body)
 
-    def _submit(
-        self, request: Request, spec: ModelSpec, method: int, body: bytes
-    ) -> asyncio.Future[Reply]:
-        """With no task, which would cost more than all the rest."""
+    def _submit(self, request: Request, spec: ModelSpec, method: int, body: bytes) -> Work:
         call, started = Call(0, method, 0, 0.0, memoryview(body)), request.started
         key = request.headers.get(b"x-routing-key", b"")
-        future = self._router.submit(spec, call, key, started, started + self._timeout)
-        future.add_done_callback(partial(self._replied, request, spec, call))
-        return future
+        then = partial(self._replied, request, spec, call)
+        return self._router.submit(spec, call, key, started, started + self._timeout, then)
 
-    def _replied(
-        self, request: Request, spec: ModelSpec, call: Call, future: asyncio.Future[Reply]
-    ) -> None:
-        if future.cancelled():
+    def _replied(self, request: Request, spec: ModelSpec, call: Call, reply: Reply) -> None:
+        if reply.code == ABANDONED:
             self._router.metrics.failed(self._router.label(spec), None, call.method, Code.CANCELLED)
-        elif (reply := future.result()).code:
+        elif reply.code:
             request.connection.work = self._in_a_task(
                 request, self._recover(request, spec, call, reply)
             )

@@ -4,16 +4,17 @@ import asyncio
 import random
 from time import monotonic
 
-from deployments.gateway.dispatcher import Dispatcher
+from deployments.gateway.dispatcher import Dispatcher, Then
 from deployments.gateway.experiments import Experiments
 from deployments.gateway.metrics import Metrics
+from deployments.gateway.port import Work
 from deployments.gateway.request_log import RequestLog
 from deployments.gateway.targets import Reach
 from serving.config.server import ServerConfig
 from serving.errors import Code, ServingError
 from serving.lifecycle.table import GatewayReport, ModelRoutes, Route, Table
 from serving.protocol.addressing import ModelSpec
-from serving.protocol.messages import LOG, NOT_HERE, NOT_RUN, REPLAY, Call, Reply
+from serving.protocol.messages import ABANDONED, LOG, NOT_HERE, NOT_RUN, REPLAY, Call, Reply
 
 
 class Router:
@@ -42,22 +43,22 @@ class Router:
         self._experiments.apply(table)
 
     def submit(
-        self,
-        spec: ModelSpec,
-        call: Call,
-        key: bytes,
-        started: float,
-        deadline: float,
-    ) -> asyncio.Future[Reply]:
-        """The caller counts a reply that is OK in `metrics`, and takes any other to `recover`."""
+        self, spec: ModelSpec, call: Call, key: bytes, started: float, deadline: float, then: Then
+    ) -> Work:
+        """As `attempt`, and for most calls with no task, which would cost more than the rest."""
         if dispatcher := self._direct.get(spec):
             try:
-                return dispatcher.submit(call, started, deadline)
+                return dispatcher.submit(call, started, deadline, then)
             except ServingError:
                 pass  # The long way turns it into a reply.
-        return asyncio.create_task(self._attempt(spec, call, key, deadline))
+        task = asyncio.create_task(self.attempt(spec, call, key, deadline))
+        task.add_done_callback(
+            lambda _: then(Reply(0, ABANDONED, b"") if task.cancelled() else task.result())
+        )
+        return task
 
-    async def _attempt(self, spec: ModelSpec, call: Call, key: bytes, deadline: float) -> Reply:
+    async def attempt(self, spec: ModelSpec, call: Call, key: bytes, deadline: float) -> Reply:
+        """The caller counts a reply that is OK in `metrics`, and takes any other to `recover`."""
         try:
             return await self._route(spec, call, key, deadline)
         except ServingError as error:
@@ -70,7 +71,7 @@ class Router:
         while reply.code in (NOT_RUN, NOT_HERE):
             call.flags = REPLAY if reply.code == NOT_HERE else call.flags & REPLAY
             try:
-                reply = await self._attempt(spec, call, key, deadline)
+                reply = await self.attempt(spec, call, key, deadline)
             except asyncio.CancelledError:
                 self.metrics.failed(self.label(spec), None, call.method, Code.CANCELLED)
                 raise
@@ -102,7 +103,7 @@ class Router:
                 spec.name, model, route, call, key if free else None, deadline
             )
         else:
-            reply = await self.dispatchers[route.instance].submit(call, monotonic(), deadline)
+            reply = await self.dispatchers[route.instance].ask(call, deadline)
         if model.logging and reply.extra and reply.extra.log:
             self.request_log.add(
                 model.logging.log_collector_config.filename_prefix, spec.name, reply.extra.log

@@ -93,7 +93,7 @@ class Targets:
             return self.take(now, seconds_per_call)
         best.busy.append(lane)
         # A handle call is dear. On a socket, more would make the two ends take turns, not overlap.
-        lane.most_calls = 256 if not best.local else 16 if seconds_per_call < _TINY_SECONDS else 32
+        lane.most_calls = 32 if best.local else 256
         if len(self._order) > 1:
             self._order.remove(best)
             self._order.append(best)

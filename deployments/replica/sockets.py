@@ -53,6 +53,8 @@ class SocketServer:
 
     def _serve(self, accepted: socket.socket) -> None:
         accepted.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
+        # With a timeout, Python waits in poll(). In recv(), each of the gateway's reads wakes it.
+        accepted.settimeout(24 * 3600)
         self.connections.add(connection := _Connection(accepted))
         try:
             with (

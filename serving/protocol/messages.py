@@ -25,6 +25,7 @@ LOG = 4  # Return a PredictionLog too.
 NOT_RUN = -1  # Send it again.
 NOT_HERE = -2  # This replica does not hold that version: send it to another.
 NOT_REPLAYED = -3
+ABANDONED = -4  # The caller left.
 TIMED_OUT = b"The call timed out in the queue."
 
 # A message that is out this long is slow: the gateway opens another lane, and the replica gives

@@ -28,7 +28,7 @@ from serving.lifecycle.record import SHADOW
 from serving.lifecycle.table import Address, Experiment, ModelRoutes, Route, Table
 from serving.loaders.base import LoadOptions, Servable
 from serving.protocol.addressing import ModelSpec
-from serving.protocol.messages import NOT_RUN, Call, Message, Method
+from serving.protocol.messages import ABANDONED, NOT_RUN, Call, Message, Method
 from serving.protocol.signature import Signature, TensorSpec
 
 SIDES = [{"x": TensorSpec(np.dtype("f"))}] * 2
@@ -112,12 +112,18 @@ def route(version, *replicas):
     return Route(str(version), version, "host", tuple(Address(r, r[0], "") for r in replicas))
 
 
+def submit(router, signature):
+    reply, now = asyncio.Future(), monotonic()
+    router.submit(ModelSpec("m"), call(signature), b"", now, now + 20, reply.set_result)
+    return reply
+
+
 def ask(model, replicas, signature):
     async def main():
         router = Router(reach(replicas), ServerConfig(models=()))
         router.apply(Table(1, {"m": model}))
-        sent, now = (ModelSpec("m"), call(signature), b""), monotonic()
-        return await router.recover(*sent, now + 20, await router.submit(*sent, now, now + 20))
+        sent = ModelSpec("m"), call(signature), b"", monotonic() + 20
+        return await router.recover(*sent, await router.attempt(*sent))
 
     return asyncio.run(main())
 
@@ -175,8 +181,7 @@ def on_busy_lanes(replicas, script):
         router.apply(Table(1, {"m": ModelRoutes({1: route(1, *replicas)}, 1)}))
 
         async def send(signature="read"):
-            now = monotonic()
-            return (await router.submit(ModelSpec("m"), call(signature), b"", now, now + 20)).code
+            return (await submit(router, signature)).code
 
         await script(send)
 
@@ -229,11 +234,28 @@ def ask_at_once(model, replicas, signatures, **flags):
     async def main():
         router = Router(reach(replicas), ServerConfig(models=(), **flags))
         router.apply(Table(1, {"m": model}))
-        now = monotonic()
-        sent = [router.submit(ModelSpec("m"), call(s), b"", now, now + 20) for s in signatures]
-        return await asyncio.gather(*sent)
+        return await asyncio.gather(*[submit(router, each) for each in signatures])
 
     return asyncio.run(main())
+
+
+def test_a_caller_that_leaves_or_raises_costs_the_others_in_its_message_nothing():
+    replica, heard = Replica(), []
+
+    async def main():
+        router = Router(reach({"a": replica}), ServerConfig(models=()))
+        router.apply(Table(1, {"m": batched(route(1, "a"))}))
+        await asyncio.gather(submit(router, "read"), submit(router, "read"))
+        now = monotonic()
+        first = submit(router, "read")
+        for then in (heard.append, lambda _: 1 / 0):
+            work = router.submit(ModelSpec("m"), call("read"), b"", now, now + 20, then)
+            if then == heard.append:
+                work.cancel()
+        return await asyncio.gather(first, submit(router, "read"))
+
+    assert [reply.code for reply in asyncio.run(asyncio.wait_for(main(), 20))] == [0, 0]
+    assert ([reply.code for reply in heard], replica.runs) == ([ABANDONED], 5)
 
 
 def batched(route, **settings):
