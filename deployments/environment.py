@@ -8,6 +8,8 @@ from serving.sources.storage import private_folder
 
 # Set only where tenserve started its own Ray, which listens on loopback alone.
 RUN_FOLDER = "TENSERVE_RUN_FOLDER"
+# Set with it: the CPUs that the command was given. Ray starts its workers on one fewer.
+ALL_CPUS = "TENSERVE_ALL_CPUS"
 
 # Read when a process imports Ray Serve or TensorFlow, so they are set from outside.
 WORKER_SETTINGS = {

@@ -26,7 +26,7 @@ def _words(group: Path, *names: str) -> list[str]:
 
 
 def cpus() -> int:
-    count = len(os.sched_getaffinity(0))
+    count = len(os.sched_getaffinity(os.getpid()))  # A loading thread has fewer.
     for group in _groups("cpu"):
         match _words(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
             case [quota, period] if quota.isdigit():

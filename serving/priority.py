@@ -1,18 +1,33 @@
-"""Loading at low priority, so that models which are serving keep their latency.
+"""Keeps loading and housekeeping out of the way of calls.
 
-On Linux a nice value belongs to one thread, is inherited by the threads it starts, and cannot be
-lowered again.
+On Linux a nice value and a set of CPUs belong to one thread, and are inherited by what it starts.
+A nice value cannot be lowered again. It gives a call its share, but not at once: a thread that
+wakes may wait for the kernel's next tick, often 4 ms. So such work also leaves one CPU alone.
 """
 
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypeVar
+
+import psutil
 
 T = TypeVar("T")
 _LOADING_NICENESS = 10
 _thread = threading.local()
+
+
+def background_cpus() -> set[int]:
+    allowed = os.sched_getaffinity(os.getpid())
+    return allowed - {min(allowed)} or allowed
+
+
+def move_process(pid: int, cpus: set[int]) -> None:
+    for thread in psutil.Process(pid).threads():
+        with suppress(OSError):  # It has just ended.
+            os.sched_setaffinity(thread.id, cpus)
 
 
 def at_low_priority(work: Callable[[], T]) -> T:
@@ -22,6 +37,7 @@ def at_low_priority(work: Callable[[], T]) -> T:
         def lowered() -> T:
             _thread.normal = normal
             os.nice(_LOADING_NICENESS)
+            os.sched_setaffinity(0, background_cpus())
             return work()
 
         return low.submit(lowered).result()

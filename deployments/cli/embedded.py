@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from deployments.environment import RUN_FOLDER, WORKER_SETTINGS
+from deployments.environment import ALL_CPUS, RUN_FOLDER, WORKER_SETTINGS
 
 _MAX_LOG_FILES, _MAX_LOG_BYTES = 200, 100 << 20
 _REQUIRED = {
@@ -50,6 +50,7 @@ def prepare_environment(folder: Path, own_ray: bool) -> None:
             os.environ.pop(name, None)
         private = {
             RUN_FOLDER: str(folder),
+            ALL_CPUS: " ".join(map(str, os.sched_getaffinity(0))),
             "RAY_TMPDIR": str(folder),
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
         }

@@ -21,7 +21,8 @@ from serving.lifecycle.state import Listing, Phase
 from serving.lifecycle.table import Table
 
 _TICK_SECONDS = 0.5
-_QUIET_OBSERVE_SECONDS = 10.0
+# Asking Serve takes a core for some milliseconds. During a load, only a crash is news.
+_LOADING_OBSERVE_SECONDS, _QUIET_OBSERVE_SECONDS = 2.0, 10.0
 # A gateway outlives its node's last replica by this long, so that a swap does not close it.
 _GATEWAY_LINGER_SECONDS = 20.0
 
@@ -184,10 +185,9 @@ class Control:
             instances = (
                 each for model in manager.models.values() for each in model.instances.values()
             )
-            moving = seen.apps != self._wanted.keys() or any(
-                each.phase is not Phase.READY for each in instances
-            )
+            loading = any(each.phase is not Phase.READY for each in instances)
+            wait = _LOADING_OBSERVE_SECONDS if loading else _QUIET_OBSERVE_SECONDS
+            if seen.apps != self._wanted.keys():
+                wait = _TICK_SECONDS
             with suppress(TimeoutError):
-                await asyncio.wait_for(
-                    self._act.wait(), _TICK_SECONDS if moving else _QUIET_OBSERVE_SECONDS
-                )
+                await asyncio.wait_for(self._act.wait(), wait)

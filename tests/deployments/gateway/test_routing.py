@@ -245,17 +245,14 @@ def test_a_caller_that_leaves_or_raises_costs_the_others_in_its_message_nothing(
     async def main():
         router = Router(reach({"a": replica}), ServerConfig(models=()))
         router.apply(Table(1, {"m": batched(route(1, "a"))}))
-        await asyncio.gather(submit(router, "read"), submit(router, "read"))
-        now = monotonic()
-        first = submit(router, "read")
-        for then in (heard.append, lambda _: 1 / 0):
-            work = router.submit(ModelSpec("m"), call("read"), b"", now, now + 20, then)
-            if then == heard.append:
-                work.cancel()
+        await submit(router, "read")  # From now on, calls go straight to the queue.
+        now, first = monotonic(), submit(router, "read")  # The next three wait for it.
+        router.submit(ModelSpec("m"), call("read"), b"", now, now + 20, heard.append).cancel()
+        router.submit(ModelSpec("m"), call("read"), b"", now, now + 20, lambda _: 1 / 0)
         return await asyncio.gather(first, submit(router, "read"))
 
     assert [reply.code for reply in asyncio.run(asyncio.wait_for(main(), 20))] == [0, 0]
-    assert ([reply.code for reply in heard], replica.runs) == ([ABANDONED], 5)
+    assert ([reply.code for reply in heard], replica.runs) == ([ABANDONED], 4)
 
 
 def batched(route, **settings):

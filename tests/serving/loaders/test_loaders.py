@@ -253,6 +253,15 @@ def test_only_the_loading_thread_has_low_priority():
     assert low > normal == usual == niceness()
 
 
+def test_a_load_leaves_a_cpu_alone_but_plans_for_all():
+    def cpus():
+        return len(os.sched_getaffinity(0))
+
+    usual, planned = cpus(), machine.cpus()
+    seen = at_low_priority(lambda: (cpus(), at_normal_priority(cpus), machine.cpus()))
+    assert seen == (max(usual - 1, 1), usual, planned)
+
+
 def test_a_tflite_model_that_writes_a_variable_is_stateful(exports):
     for kind, stateful in (("counter", True), ("network", False)):
         content = tf.lite.TFLiteConverter.from_saved_model(str(exports.path(kind))).convert()
