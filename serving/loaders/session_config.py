@@ -10,6 +10,8 @@ from serving.protocol import protos
 QUICK_SECONDS = 0.002
 # Below this, no op is large enough to be shared out anyway.
 TINY_SECONDS = 0.00005
+# Waking another thread for a run's ops. Timing runs in a row misses it: the thread stays awake.
+_WAKE_SECONDS = 0.0002
 _SMALL_BYTES = 32 << 20
 
 
@@ -39,7 +41,7 @@ def may_want_one_thread(options: LoadOptions, machine_cpus: int, size: int) -> b
 
 def prefers_one_thread(one_seconds: float, two_seconds: float) -> bool:
     """Under load one thread always does more, so two must be clearly faster for a lone call."""
-    return one_seconds < 1.25 * two_seconds
+    return one_seconds < 1.25 * two_seconds + _WAKE_SECONDS
 
 
 def wants_pool(options: LoadOptions) -> bool:

@@ -217,8 +217,8 @@ def test_who_is_timed_with_one_thread(options, cpus, size, expected):
 
 
 def test_two_threads_must_be_clearly_faster():
-    pairs = (0.0005, 0.001), (0.055, 0.05), (0.08, 0.05)
-    assert [prefers_one_thread(*pair) for pair in pairs] == [True, True, False]
+    pairs = (0.0005, 0.001), (0.055, 0.05), (0.08, 0.05), (0.00016, 0.0001)
+    assert [prefers_one_thread(*pair) for pair in pairs] == [True, True, False, True]
 
 
 @pytest.mark.parametrize("one", [True, False])
