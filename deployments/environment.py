@@ -8,7 +8,7 @@ from serving.sources.storage import private_folder
 
 # Set only where tenserve started its own Ray, which listens on loopback alone.
 RUN_FOLDER = "TENSERVE_RUN_FOLDER"
-# Set with it: the CPUs that the command was given. Ray starts its workers on one fewer.
+# Set with it: the CPUs that the command was given. Ray may start a worker on one fewer.
 ALL_CPUS = "TENSERVE_ALL_CPUS"
 
 # Read when a process imports Ray Serve or TensorFlow, so they are set from outside.
@@ -19,6 +19,11 @@ WORKER_SETTINGS = {
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
     "RAY_SERVE_COLLECT_AUTOSCALING_METRICS_ON_HANDLE": "0",
 }
+
+
+def server_cpus() -> set[int]:
+    """Empty on a Ray that tenserve did not start."""
+    return set(map(int, os.environ.get(ALL_CPUS, "").split()))
 
 
 def user_folder() -> Path:

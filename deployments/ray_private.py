@@ -80,11 +80,8 @@ def core_is_alive() -> bool:
     return all(processes[kind][0].process.poll() is None for kind in ("raylet", "gcs_server"))
 
 
-def housekeeping_pids() -> list[int]:
-    """The embedded Ray's raylet, which starts each worker, its GCS and Serve's controller."""
-    processes = worker._global_node.all_processes
-    controller = ray.get(_get_global_client()._controller.get_pid.remote())
-    return [processes["raylet"][0].process.pid, processes["gcs_server"][0].process.pid, controller]
+def controller_pid() -> int:
+    return int(ray.get(_get_global_client()._controller.get_pid.remote()))
 
 
 def bind_handles_to_loopback() -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 
 from deployments import ray_private
-from deployments.environment import ALL_CPUS, RUN_FOLDER
+from deployments.environment import RUN_FOLDER, server_cpus
 from serving import priority
 
 WATCHER, GATEWAY, REPLICA = "Watcher", "Gateway", "Replica"
@@ -22,7 +22,7 @@ OPTIONS: dict[str, Any] = {
 def prepare() -> None:
     if RUN_FOLDER in os.environ:
         ray_private.bind_handles_to_loopback()
-        priority.move_process(os.getpid(), set(map(int, os.environ[ALL_CPUS].split())))
+        priority.move_process(os.getpid(), server_cpus())
 
 
 def connect(deployment: str, app: str) -> DeploymentHandle[Any]:

@@ -19,9 +19,8 @@ _LOADING_NICENESS = 10
 _thread = threading.local()
 
 
-def background_cpus() -> set[int]:
-    allowed = os.sched_getaffinity(os.getpid())
-    return allowed - {min(allowed)} or allowed
+def all_but_one(cpus: set[int]) -> set[int]:
+    return cpus - {min(cpus)} or cpus
 
 
 def move_process(pid: int, cpus: set[int]) -> None:
@@ -37,7 +36,7 @@ def at_low_priority(work: Callable[[], T]) -> T:
         def lowered() -> T:
             _thread.normal = normal
             os.nice(_LOADING_NICENESS)
-            os.sched_setaffinity(0, background_cpus())
+            os.sched_setaffinity(0, all_but_one(os.sched_getaffinity(0)))
             return work()
 
         return low.submit(lowered).result()

@@ -15,7 +15,6 @@ from deployments import ray_private, worker
 from deployments.app import application
 from deployments.cli import embedded
 from deployments.logs import logger
-from serving import priority
 from serving.config.settings import Settings
 from serving.errors import unusable
 
@@ -74,11 +73,6 @@ def _look_after_ray(folder: Path, end: Callable[..., None]) -> None:
     end(1)
 
 
-def _move_ray_aside() -> None:
-    for pid in ray_private.housekeeping_pids():
-        priority.move_process(pid, priority.background_cpus())
-
-
 async def _follow(settings: Settings, started: threading.Event, stop: threading.Event) -> None:
     config, listening, awaited = settings.config, False, None
     watcher = worker.connect(worker.WATCHER, APP)
@@ -103,8 +97,6 @@ async def _follow(settings: Settings, started: threading.Event, stop: threading.
         if gateway and gateway.listening and not listening:
             listening = True
             _announce(settings)
-            if not config.ray_address:  # Not sooner: the start needs every CPU.
-                threading.Thread(target=_move_ray_aside, daemon=True).start()
         if gateway:
             started.set()
         if config.wait_for_models and waiting and waiting != awaited:

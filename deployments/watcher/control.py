@@ -12,6 +12,7 @@ import ray
 from deployments.watcher import children, handover
 from deployments.watcher.children import Child, Children
 from deployments.watcher.handover import Handover
+from deployments.watcher.housekeeping import Housekeeping
 from deployments.watcher.keeper import Keeper
 from deployments.watcher.pollers import POLL_DEADLINE_SECONDS, Poller
 from deployments.watcher.telemetry import Log, Traffic
@@ -165,11 +166,16 @@ class Control:
 
     async def act_forever(self) -> None:
         """Apart from the tick, because Serve's controller may be away."""
-        manager = self.manager
+        manager, housekeeping = self.manager, Housekeeping()
         await self._act.wait()
         while True:
             self._act.clear()
+            phases = {
+                each.phase for model in manager.models.values() for each in model.instances.values()
+            }
             try:
+                beside_calls = {Phase.LOADING, Phase.READY} <= phases
+                await asyncio.to_thread(housekeeping.step_aside, beside_calls)
                 await asyncio.to_thread(self._children.deploy, self._wanted)
                 seen = await asyncio.to_thread(self._children.observe)
             except Exception as error:
@@ -182,11 +188,7 @@ class Control:
             if seen.crashed or seen.apps != manager.fleet.apps:
                 self.wake()
             manager.hear_cluster(seen, time.time())
-            instances = (
-                each for model in manager.models.values() for each in model.instances.values()
-            )
-            loading = any(each.phase is not Phase.READY for each in instances)
-            wait = _LOADING_OBSERVE_SECONDS if loading else _QUIET_OBSERVE_SECONDS
+            wait = _LOADING_OBSERVE_SECONDS if phases - {Phase.READY} else _QUIET_OBSERVE_SECONDS
             if seen.apps != self._wanted.keys():
                 wait = _TICK_SECONDS
             with suppress(TimeoutError):

@@ -17,7 +17,6 @@ from deployments.watcher.children import Children
 from deployments.watcher.control import Control
 from deployments.watcher.handover import Handover
 from deployments.watcher.reloads import Reloads
-from serving import priority
 from serving.config.models import ModelConfig
 from serving.config.server import ServerConfig
 from serving.config.settings import Settings, read_models, read_settings
@@ -85,7 +84,6 @@ class Watcher:
         self, config: ServerConfig, admin_token: str
     ) -> None:
         worker.prepare()
-        priority.move_process(os.getpid(), priority.background_cpus())
         logs.configure(config.log_format)
         self._app = serve.get_replica_context().app_name
         self._tasks: list[asyncio.Task[None]] = []

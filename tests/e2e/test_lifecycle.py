@@ -98,6 +98,20 @@ def test_swap_half_copy_and_fall_back(site, exports):
     until(lambda: site.log().count("swap: Found no folder") == 1)
 
 
+def test_ray_leaves_a_cpu_alone_only_during_a_load(site, exports):
+    allowed = os.sched_getaffinity(0)
+    (raylet,) = (each for each in site.processes() if each.name() == "raylet")
+    exports.publish(site.folder / "later/1", "affine", 1)
+    site.serve("later")
+    site.wait_for("later", 1)
+    until(lambda: os.sched_getaffinity(raylet.pid) == allowed)
+    exports.publish(site.folder / "later/2", "affine", 2)
+    until(lambda: len(raylet.cpu_affinity()) == max(len(allowed) - 1, 1))
+    site.wait_for("later", 2)
+    assert os.sched_getaffinity(site.replicas("later", 2)[0]["pid"]) == allowed
+    until(lambda: os.sched_getaffinity(raylet.pid) == allowed)
+
+
 def test_a_label_waits_for_a_corrupt_version_to_be_repaired(site, exports):
     base = exports.publish(site.folder / "label/1", "affine", 1)
     site.serve("label", version_labels={"stable": 1})
