@@ -10,6 +10,7 @@ import msgspec
 
 from deployments.gateway.lanes import Lane
 from deployments.gateway.targets import Reach, Targets
+from deployments.gateway.vigil import Vigil
 from serving.config.server import ServerConfig
 from serving.errors import Code, ServingError
 from serving.lifecycle.table import Route
@@ -55,8 +56,8 @@ class Pending(msgspec.Struct):
 
 
 class Dispatcher:
-    def __init__(self, route: Route, reach: Reach, config: ServerConfig) -> None:
-        self.targets = Targets(self, reach)
+    def __init__(self, route: Route, reach: Reach, config: ServerConfig, vigil: Vigil) -> None:
+        self.targets, self._vigil = Targets(self, reach), vigil
         self.queue: deque[Pending] = deque()
         self.running = self.peak = 0
         self.retired = self.lost_calls = False
@@ -171,6 +172,7 @@ class Dispatcher:
             self._crowded = self.running > 1
             lane.sent_at = now
             lane.send(Message(self.route.instance, calls, batching))
+            self._vigil.sent(lane, not (self._crowded or queue))
 
     def _fill(self, lane: Lane, size: int, now: float) -> list[Call]:
         calls, waiting, queue = [], lane.waiting, self.queue

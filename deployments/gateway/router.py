@@ -10,6 +10,7 @@ from deployments.gateway.metrics import Metrics
 from deployments.gateway.port import Work
 from deployments.gateway.request_log import RequestLog
 from deployments.gateway.targets import Reach
+from deployments.gateway.vigil import Vigil
 from serving.config.server import ServerConfig
 from serving.errors import Code, ServingError
 from serving.lifecycle.table import GatewayReport, ModelRoutes, Route, Table
@@ -19,7 +20,7 @@ from serving.protocol.messages import ABANDONED, LOG, NOT_HERE, NOT_RUN, REPLAY,
 
 class Router:
     def __init__(self, reach: Reach, config: ServerConfig) -> None:
-        self._reach, self._config = reach, config
+        self._reach, self._config, self._vigil = reach, config, Vigil()
         self.table = Table()
         self.dispatchers: dict[str, Dispatcher] = {}
         self.metrics, self.request_log = Metrics(), RequestLog()
@@ -35,7 +36,9 @@ class Router:
             routes |= {route.instance: route for route in (*model.versions.values(), *tried)}
         for instance, route in routes.items():
             if instance not in self.dispatchers:
-                self.dispatchers[instance] = Dispatcher(route, self._reach, self._config)
+                self.dispatchers[instance] = Dispatcher(
+                    route, self._reach, self._config, self._vigil
+                )
             elif route != self.dispatchers[instance].route:
                 self.dispatchers[instance].update(route)
         for instance, dispatcher in self.dispatchers.items():
