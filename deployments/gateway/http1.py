@@ -43,7 +43,7 @@ class App(Protocol):
 class Connection(port.Connection):
     def __init__(self, owner: port.Port, app: App) -> None:
         super().__init__(owner)
-        self._app, self._soon = app, asyncio.get_running_loop().call_soon
+        self._app = app
         self._parser = httptools.HttpRequestParser(self)
         self._target, self._headers = b"", dict[bytes, bytes]()
         self._request: Request | None = None  # Whose body is arriving.
@@ -145,34 +145,32 @@ class Connection(port.Connection):
         """`headers` are whole lines."""
         if not self._waiting:
             return  # The client left.
-        stays = request.keep_alive and not self.port.closing
+        request.keep_alive &= not self.port.closing
         # An HTTP/1.0 client needs to be told either way.
         head = b"%b%bconnection: %b\r\ncontent-length: %d\r\n\r\n" % (
             _STATUS_LINES[status],
             headers,
-            b"keep-alive" if stays else b"close",
+            b"keep-alive" if request.keep_alive else b"close",
             len(body),
         )
         body = b"" if request.method == b"HEAD" else body
         # One piece is quicker to write, which saves more than a small copy costs.
         pieces = (head, body) if len(body) > LARGE_BODY else (head + body,)
-        # After the other replies of this turn are made: each write may give a client the CPU.
-        self.work = self._soon(self._send, pieces, stays)
+        self.port.write_soon(self.transport, pieces, self._written)
 
-    def _send(self, pieces: tuple[bytes, ...], stays: bool) -> None:
-        self.work, self.active_at, transport = None, monotonic(), self.transport
-        if not transport.is_closing():
-            transport.writelines(pieces)
-        request = self._waiting.popleft()
-        if not stays:
+    def _written(self) -> None:
+        if not self._waiting:
+            return
+        self.work, self.active_at, request = None, monotonic(), self._waiting.popleft()
+        if not request.keep_alive:
             self._waiting.clear()
             if not request.error:
-                transport.close()
+                self.transport.close()
             self._refused = True
         elif self._waiting:
             self._blocked, was_blocked = True, self._blocked  # Until the next one starts.
             if not was_blocked:
-                self._soon(self.resume_writing)
+                asyncio.get_running_loop().call_soon(self.resume_writing)
 
     def pause_writing(self) -> None:
         self._blocked = True

@@ -54,6 +54,7 @@ class Port:
         self.reading = 0  # Bytes of bodies that have not all arrived, or wait to be unpacked.
         self._max_reading = max(config.max_queued_bytes, 2 * max_body)
         self._socket = listening
+        self._outbox: list[tuple[Any, tuple[bytes, ...], Callable[[], None]]] = []
         self._stop: list[Callable[[], object]] = [listening.close]
 
     def check_upload(self, size: int) -> None:
@@ -66,6 +67,20 @@ class Port:
     def is_overdue(self, began: float, now: float) -> bool:
         """A body that trickles in holds its share of `reading` all that time."""
         return now - began > _TIMEOUTS_FOR_A_BODY * self.config.read_timeout_seconds
+
+    def write_soon(self, transport: Any, data: tuple[bytes, ...], then: Callable[[], None]) -> None:
+        """In a row with the other replies of this turn: each write may give a client the core."""
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self._write)
+        self._outbox.append((transport, data, then))
+
+    def _write(self) -> None:
+        outbox, self._outbox = self._outbox, []
+        for transport, data, _ in outbox:
+            if not transport.is_closing():
+                transport.writelines(data)
+        for _, _, then in outbox:
+            then()
 
     async def unpack(self, body: bytes | memoryview, encoding: bytes, limit: int) -> bytes:
         """A small one does not wait behind the large."""

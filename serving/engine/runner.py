@@ -8,13 +8,13 @@ from time import perf_counter
 from typing import Any
 
 from serving.engine import compare
+from serving.engine.ahead import work_ahead
 from serving.engine.batching import Batcher
 from serving.engine.requests import Codec, Request
 from serving.errors import Code, ServingError
 from serving.loaders.base import LoadOptions, Servable
 from serving.protocol.messages import (
     JUDGE,
-    LARGE_BODY,
     LOG,
     NOT_REPLAYED,
     REPLAY,
@@ -28,7 +28,7 @@ from serving.protocol.messages import (
 from serving.protocol.signature import Tensors
 
 logger = logging.getLogger(__name__)
-_REST_PREDICT, _MULTI_INFERENCE = int(Method.REST_PREDICT), int(Method.MULTI_INFERENCE)
+_MULTI_INFERENCE = int(Method.MULTI_INFERENCE)
 
 
 # Calls that can share a run, each with its request and its rows; or one call, of 0 rows.
@@ -51,7 +51,7 @@ class Runner:
         arrived = now = perf_counter()
         while batching and todo:
             self._answer_joined(todo, done, batching, arrived)
-        ahead = self._read_ahead(todo) if len(todo) > 1 else {}
+        ahead = work_ahead(todo, self.codec, self.servable, arrived) if len(todo) > 1 else {}
         while todo:
             try:
                 call = todo.popleft()
@@ -60,27 +60,18 @@ class Runner:
             try:
                 if now - arrived > call.seconds_left:
                     raise ServingError(Code.DEADLINE_EXCEEDED, TIMED_OUT.decode())
-                request = ahead.get(call.index) or self.codec.decode(call.method, call.body)
-                if call.flags:
-                    self._check_replay(call, request)
-                reply = self._finish(call, request)
+                if call.index in ahead:
+                    reply = self._finish(call, *ahead[call.index])
+                else:
+                    request = self.codec.decode(call.method, call.body)
+                    if call.flags:
+                        self._check_replay(call, request)
+                    reply = self._finish(call, request)
             except Exception as error:
                 reply = _failure(call, error)
             started, now = now, perf_counter()
             reply.work_seconds = now - started
             done.append(reply)
-
-    def _read_ahead(self, todo: deque[Call]) -> dict[int, Request]:
-        """Decoding in a row is twice as quick as between runs, which empty the CPU's caches.
-
-        Only small JSON bodies, which can neither take long nor expand.
-        """
-        requests = {}
-        with suppress(Exception):  # A bad one fails in its turn.
-            for call in tuple(todo):
-                if call.method == _REST_PREDICT and len(call.body) <= LARGE_BODY:
-                    requests[call.index] = self.codec.decode(_REST_PREDICT, call.body)
-        return requests
 
     def run(self, request: Request) -> list[Tensors]:
         if len(request.runs) == 1:
@@ -95,7 +86,7 @@ class Runner:
     def _finish(
         self, call: Call, request: Request, results: list[Tensors] | None = None, seconds: float = 0
     ) -> Reply:
-        """Runs the model, unless a batch has given `results` already."""
+        """Runs the model, unless `results` are known already."""
         run, started = request.runs[0], perf_counter()
         try:
             if results is None:

@@ -39,6 +39,7 @@ class Servable(ABC):
     """A loaded version. `run` is called from several threads at once."""
 
     signatures: Mapping[str, Signature]
+    fresh_outputs = False  # No later run writes to an array that `run` has returned.
 
     @abstractmethod
     def run(self, signature: str, inputs: Tensors, outputs: tuple[str, ...]) -> Tensors:

@@ -38,6 +38,8 @@ _MAX_CALLABLES = 256
 
 
 class SessionServable(Servable):
+    fresh_outputs = True
+
     def __init__(self, path: Path, graph: Graph, options: LoadOptions) -> None:
         custom_ops.load(options.op_libraries)
         custom_ops.check(graph.all_ops())
