@@ -23,23 +23,27 @@ def all_but_one(cpus: set[int]) -> set[int]:
     return cpus - {min(cpus)} or cpus
 
 
-def move_process(pid: int, cpus: set[int]) -> None:
+def move_process(pid: int, cpus: set[int], only_from: set[int] | None = None) -> None:
     for thread in psutil.Process(pid).threads():
         with suppress(OSError):  # It has just ended.
-            os.sched_setaffinity(thread.id, cpus)
+            if only_from in (None, os.sched_getaffinity(thread.id)):
+                os.sched_setaffinity(thread.id, cpus)
 
 
 def at_low_priority(work: Callable[[], T]) -> T:
+    allowed = os.sched_getaffinity(0)
     with ThreadPoolExecutor(1) as normal, ThreadPoolExecutor(1) as low:
         normal.submit(int).result()  # Starts its thread from this one.
 
         def lowered() -> T:
             _thread.normal = normal
             os.nice(_LOADING_NICENESS)
-            os.sched_setaffinity(0, all_but_one(os.sched_getaffinity(0)))
+            os.sched_setaffinity(0, all_but_one(allowed))
             return work()
 
-        return low.submit(lowered).result()
+        result = low.submit(lowered).result()
+    move_process(os.getpid(), allowed, all_but_one(allowed))  # Threads that the work has left.
+    return result
 
 
 def at_normal_priority(work: Callable[[], T]) -> T:

@@ -23,8 +23,9 @@ class Housekeeping:
         if not cpus or aside == self._aside:
             return
         raylet = psutil.Process(os.getppid())
-        with_gcs = psutil.Process(raylet.ppid()).children()
-        for pid in os.getpid(), ray_private.controller_pid(), *(each.pid for each in with_gcs):
+        siblings = psutil.Process(raylet.ppid()).children()
+        core = [each.pid for each in siblings if each.name() in ("raylet", "gcs_server")]
+        for pid in os.getpid(), ray_private.controller_pid(), *core:
             with suppress(psutil.NoSuchProcess):
                 priority.move_process(pid, priority.all_but_one(cpus) if aside else cpus)
         self._aside = aside

@@ -13,7 +13,8 @@ from serving.protocol.messages import LARGE_BODY, Call, Method
 from serving.protocol.signature import Tensors
 
 _REST_PREDICT = int(Method.REST_PREDICT)
-_QUICK_SECONDS = 0.001
+# A longer run gains little, and would be a waste if its call were given back.
+_QUICK_SECONDS = 0.0001
 # By a call's index: its request, and if it has run, the results and the seconds that they took.
 Ahead = dict[int, tuple[Request, list[Tensors] | None, float]]
 

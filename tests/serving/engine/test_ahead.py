@@ -3,6 +3,7 @@ import threading
 from collections import Counter, deque
 
 import numpy as np
+import pytest
 
 from deployments.replica.work import give_back
 from serving.engine.runner import Runner
@@ -12,6 +13,11 @@ from serving.protocol.messages import NOT_RUN, Call, Method
 from serving.protocol.signature import Signature, TensorSpec
 
 SIDES = [{"x": TensorSpec(np.dtype("f"))}] * 2
+
+
+@pytest.fixture(autouse=True)
+def only_slow_is_slow(monkeypatch):
+    monkeypatch.setattr("serving.engine.ahead._QUICK_SECONDS", 0.25)
 
 
 class Model(Servable):

@@ -1,6 +1,7 @@
 import os
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -260,6 +261,9 @@ def test_a_load_leaves_a_cpu_alone_but_plans_for_all():
     usual, planned = cpus(), machine.cpus()
     seen = at_low_priority(lambda: (cpus(), at_normal_priority(cpus), machine.cpus()))
     assert seen == (max(usual - 1, 1), usual, planned)
+    with ThreadPoolExecutor(1) as left_running:
+        at_low_priority(lambda: left_running.submit(cpus).result())
+        assert left_running.submit(cpus).result() == usual
 
 
 def test_a_tflite_model_that_writes_a_variable_is_stateful(exports):
