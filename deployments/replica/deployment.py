@@ -24,8 +24,9 @@ from deployments.replica.sockets import SocketServer
 from serving import machine, memory
 from serving.engine import loading
 from serving.engine.loading import Loaded, Staging
+from serving.engine.warmup import WarmupError
 from serving.errors import Code, ServingError, describe
-from serving.lifecycle.state import Host, Orders, ReplicaReport, Spec
+from serving.lifecycle.state import Host, Mishap, Orders, ReplicaReport, Spec
 from serving.lifecycle.table import Address
 from serving.priority import at_low_priority
 from serving.protocol.messages import NOT_HERE, Call, Message, Reply
@@ -48,7 +49,7 @@ class Replica:
         self._loaded: dict[str, Loaded] = {}
         self._loading: dict[str, asyncio.Task[None]] = {}
         self._begun: set[str] = set()
-        self._failures: dict[str, tuple[Code, str]] = {}
+        self._failures: dict[str, Mishap] = {}
         self._unreported: set[str] = set()
         self._changed = asyncio.Event()
         self._turns = asyncio.Semaphore(_PARALLEL_LOADS)
@@ -82,7 +83,8 @@ class Replica:
         await self._load(instance, spec)
         if self._failures:
             await self._check_in()
-            raise ServingError(*self._failures[instance])
+            code, message, _ = self._failures[instance]
+            raise ServingError(code, message)
         gc.freeze()
 
     def _answer(self, message: Message, todo: deque[Call], done: deque[Reply]) -> None:
@@ -117,7 +119,8 @@ class Replica:
             self._unreported.add(instance)
         except Exception as error:
             code = error.code if isinstance(error, ServingError) else Code.UNKNOWN
-            self._failures[instance] = code, describe(error)
+            seconds = error.seconds if isinstance(error, WarmupError) else None
+            self._failures[instance] = Mishap(code, describe(error), seconds)
         self._begun.discard(instance)
         if len(self._loading) <= 1:
             self._changed.set()

@@ -89,12 +89,6 @@ def metrics(
     )
     attempts.series = dict(manager.journal.loads.items())
     latency.series = {(path,): micros for path, micros in manager.journal.load_micros.items()}
-    warmup = Histogram(
-        ":tensorflow:serving:model_warmup_latency",
-        "Microseconds spent warming.",
-        "model_path",
-        "status",
-    )
     texts = {
         "load_seconds": "Time that the version took to load.",
         "warmup_seconds": "Time that the version took to warm.",
@@ -138,7 +132,22 @@ def metrics(
             )
             for gauge, value in zip(gauges, values, strict=True):
                 gauge.add((name, str(version)), value)
-            warmup.add((explain.path(instance.spec), "OK"), [instance.info.warmup_seconds * 1e6])
     rejected = Numbers("tenserve_rejected_reloads_total", "Config changes that were refused.")
     rejected.add((), rejected_reloads)
-    return render([attempts, latency, warmup, *gauges, stale, available, failed, rejected])
+    warmups = _warmups(manager)
+    return render([attempts, latency, warmups, *gauges, stale, available, failed, rejected])
+
+
+def _warmups(manager: Manager) -> Histogram:
+    """The last one of each version that serves, or that failed in it."""
+    name = ":tensorflow:serving:model_warmup_latency"
+    warmups = Histogram(name, "Microseconds spent warming.", "model_path", "status")
+    for model in manager.models.values():
+        for instance in model.serving.values():
+            assert instance.info
+            warmups.add((explain.path(instance.spec), "OK"), [instance.info.warmup_seconds * 1e6])
+        for failure in model.failures.values():
+            if failure.warmup_seconds is not None:
+                labels = explain.path(failure.spec), failure.code.name
+                warmups.add(labels, [failure.warmup_seconds * 1e6])
+    return warmups

@@ -1,6 +1,7 @@
 """Runs a version before any client does."""
 
 import math
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -19,6 +20,10 @@ WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 MAX_RECORDS = 1000
 _SAMPLES_PER_SIGNATURE = 4
 _MAX_GENERATED_VALUES = 1 << 25
+
+
+class WarmupError(ServingError):
+    seconds: float
 
 
 def read_records(data: bytes) -> Iterator[tuple[Method, bytes]]:
@@ -40,6 +45,7 @@ def warm(runner: Runner, path: Path, options: LoadOptions) -> list[Run]:
     if not (path / WARMUP_FILE).exists():
         return list(_warm_on_generated(runner))
     samples: list[Run] = []
+    started = time.monotonic()
     try:
         for method, body in read_records((path / WARMUP_FILE).read_bytes()):
             request = runner.codec.decode(method, body)
@@ -49,7 +55,9 @@ def warm(runner: Runner, path: Path, options: LoadOptions) -> list[Run]:
                 if sum(sample[0] == run[0] for sample in samples) < _SAMPLES_PER_SIGNATURE:
                     samples.append(run)
     except ServingError as error:
-        raise ServingError(error.code, f"Warmup from {WARMUP_FILE} failed: {error}") from error
+        failure = WarmupError(error.code, f"Warmup from {WARMUP_FILE} failed: {error}")
+        failure.seconds = time.monotonic() - started
+        raise failure from error
     return samples
 
 

@@ -73,14 +73,17 @@ class Phases:
         else:
             self._stop(instance)
 
-    def fail(self, instance: Instance, code: Code, message: str) -> None:
+    def fail(
+        self, instance: Instance, code: Code, message: str, warmup_seconds: float | None = None
+    ) -> None:
         if instance.phase in (Phase.DRAINING, Phase.STOPPING):
             return
         spec, wait = instance.spec, self.config.load_retry_interval_micros / 1e6
         before = self.model.failures.get(spec.version)
         count = before.count + 1 if before and before.spec == spec else 1
         retry_at = self.now + wait if count <= self.config.max_num_load_retries else None
-        self.model.failures[spec.version] = Failure(spec, code, message, count, retry_at)
+        failure = Failure(spec, code, message, count, retry_at, warmup_seconds)
+        self.model.failures[spec.version] = failure
         self.journal.count_load(explain.path(spec), None)
         then = f"Next try in {wait:g} s." if retry_at else "It loads again when its files change."
         self.journal.say_of_version(spec, f"failed to load: {message} {then}", logging.ERROR)

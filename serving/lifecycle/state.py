@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import NamedTuple
 
 from serving.config.models import BatchingConfig, ModelConfig, Resources
 from serving.errors import Code
@@ -60,6 +61,14 @@ class Info:
     note: str = ""
 
 
+class Mishap(NamedTuple):
+    """Why a replica could not load."""
+
+    code: Code
+    message: str
+    warmup_seconds: float | None = None  # If it was the warmup that failed.
+
+
 class Phase(Enum):
     LOADING = "loading"
     LOADED = "loaded"  # Warm, and waiting for a listing that shows the same files.
@@ -95,6 +104,7 @@ class Failure:
     message: str
     count: int
     retry_at: float | None
+    warmup_seconds: float | None = None
 
 
 @dataclass
@@ -197,7 +207,7 @@ class ReplicaReport:
     loading: frozenset[str] = frozenset()
     loaded: frozenset[str] = frozenset()
     infos: dict[str, Info] = field(default_factory=dict)
-    failures: dict[str, tuple[Code, str]] = field(default_factory=dict)
+    failures: dict[str, Mishap] = field(default_factory=dict)
     crashed: frozenset[str] = frozenset()  # Were loading when this replica's forerunner died.
     memory: int = 0
 

@@ -13,6 +13,7 @@ import pytest
 from tensorflow_serving.apis import model_management_pb2, model_service_pb2_grpc
 
 from deployments.environment import token_file
+from serving.engine.warmup import WARMUP_FILE
 from serving.sources.storage import open_store
 from tests.support import stores
 from tests.support.models import write_table
@@ -127,6 +128,19 @@ def test_a_label_waits_for_a_corrupt_version_to_be_repaired(site, exports):
         site.wait_for_warning("label", "label stable stays on version 1")
         shutil.copy(exports.path("affine", 2) / data, base / "2" / data)
         traffic.sees(2)
+
+
+def test_a_failed_warmup_is_in_the_metrics(site, exports):
+    draft = shutil.copytree(exports.path("affine", 2), site.folder / "draft-of-cold")
+    (draft / WARMUP_FILE).parent.mkdir()
+    (draft / WARMUP_FILE).write_bytes(b"junk")
+    base = exports.publish(site.folder / "cold/1", "affine", 1)
+    draft.rename(base / "2")
+    site.serve("cold")
+    site.wait_for("cold", 1)
+    for version, status in ((1, "OK"), (2, "DATA_LOSS")):
+        line = f'warmup_latency_count{{model_path="{base}/{version}",status="{status}"}} 1.0'
+        until(lambda line=line: line in site.get("/monitoring/prometheus/metrics").body.decode(), 9)
 
 
 def test_a_changed_asset_is_a_swap(site, exports):
