@@ -53,7 +53,9 @@ class Grpc:
         if method and len(body) - 5 == int.from_bytes(body[:5]) <= self.limit:
             self._submit(stream, method, memoryview(body)[5:])
         else:
-            self._in_a_task(stream, self._other(stream, method, body))
+            task = self._in_a_task(stream, self._other(stream, method, body))
+            if method:
+                self._router.count_if_cancelled(task, ModelSpec(""), method)
 
     def _submit(self, stream: Stream, method: Method, message: memoryview) -> None:
         headers, spec = stream.headers, addressing.of_request(method, message)
@@ -110,13 +112,14 @@ class Grpc:
             headers = (*headers, (b"x-request-id", request_id))
         stream.connection.send(stream, headers, frame, trailers)
 
-    def _in_a_task(self, stream: Stream, work: Awaitable[None]) -> None:
+    def _in_a_task(self, stream: Stream, work: Awaitable[None]) -> asyncio.Future[None]:
         def ended(task: asyncio.Future[None]) -> None:
             if not task.cancelled() and isinstance(error := task.exception(), Exception):
                 self.fail(stream, error)
 
         stream.work = task = asyncio.ensure_future(work)
         task.add_done_callback(ended)
+        return task
 
     async def _other(self, stream: Stream, method: Method | None, body: bytes) -> None:
         message = await _unframe(stream, body, self.limit)

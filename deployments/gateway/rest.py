@@ -47,7 +47,9 @@ class Rest:
         if not inference or request.error:
             return self._in_a_task(request, self._other(request))
         if b"content-encoding" in request.headers:
-            return asyncio.create_task(self._unpack(request, *inference))
+            task = asyncio.create_task(self._unpack(request, *inference))
+            self._router.count_if_cancelled(task, *inference)
+            return task
         return self._submit(request, inference[0], inference[1], request.body)
 
     async def _unpack(self, request: Request, spec: ModelSpec, method: int) -> None:

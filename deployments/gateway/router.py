@@ -88,6 +88,15 @@ class Router:
         self.metrics.failed(self.label(spec), reply.version, call.method, code, reply.signature)
         return ServingError(code, reply.body.decode() or "The replica died during the call.")
 
+    def count_if_cancelled(self, task: asyncio.Future[None], spec: ModelSpec, method: int) -> None:
+        """For a task that ends by submitting a call. It may be cancelled before it begins."""
+
+        def ended(_: object) -> None:
+            if task.cancelled():
+                self.metrics.failed(self.label(spec), None, method, Code.CANCELLED)
+
+        task.add_done_callback(ended)
+
     def label(self, spec: ModelSpec) -> str:
         """Names from requests never become labels."""
         return spec.name if spec.name in self.table.models else ""

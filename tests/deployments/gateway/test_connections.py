@@ -70,6 +70,12 @@ class Gateway(Client):
     def call(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
 
+    def counts(self, name, *labels):
+        page = self.get("/monitoring/prometheus/metrics").body.decode()
+        samples = [s for family in text_string_to_metric_families(page) for s in family.samples]
+        named = [s for s in samples if s.name == f":tensorflow:serving:{name}"]
+        return {tuple(s.labels[label] for label in labels): s.value for s in named}
+
     async def _open(self, listener, table):
         router = Router(Reach("here", None, None), listener.config)
         router.apply(table)
@@ -121,7 +127,7 @@ class Peer:
 
     def begin(self, body, end=True):
         fields = {":method": "POST", ":scheme": "http", ":authority": "a", ":path": PREDICT}
-        fields["content-type"] = "application/grpc"
+        fields |= {"content-type": "application/grpc", "grpc-encoding": "gzip"}
         stream = self.h2.send_request([(k.encode(), v.encode()) for k, v in fields.items()])
         self.h2.send_data(stream, body, end_stream=end)
         self.flush()
@@ -295,20 +301,27 @@ def test_each_request_is_counted_once(start):
         leaving = predict.future(request("wait"))
         gateway.model.waiting.wait()
         leaving.cancel()
-
-    def counts(name, *labels):
-        page = gateway.get("/monitoring/prometheus/metrics").body.decode()
-        samples = [s for family in text_string_to_metric_families(page) for s in family.samples]
-        named = [s for s in samples if s.name == f":tensorflow:serving:{name}"]
-        return {tuple(s.labels[label] for label in labels): s.value for s in named}
-
-    until(lambda: ("CANCELLED",) in counts("request_count", "status"), 10)
-    assert counts("request_count", "model_name", "status") == {
+    until(lambda: ("CANCELLED",) in gateway.counts("request_count", "status"), 10)
+    assert gateway.counts("request_count", "model_name", "status") == {
         ("m", "OK"): 5,
         ("m", "INVALID_ARGUMENT"): 2,
         ("m", "FAILED_PRECONDITION"): 1,
         ("m", "CANCELLED"): 1,
         ("", "NOT_FOUND"): 1,
     }
-    by_protocol = counts("request_latency_count", "API", "entrypoint")
+    by_protocol = gateway.counts("request_latency_count", "API", "entrypoint")
     assert by_protocol == {("predict", "REST"): 3, ("Predict", "GRPC"): 2}
+
+
+def test_a_caller_that_leaves_during_unpacking_is_counted(start):
+    gateway, head = start(), HEAD.replace(b"Content-", b"Content-Encoding: gzip\r\nContent-")
+    body = gzip.compress(b'{"signature_name": "wait", "inputs": [1]}' + b" " * 20_000_000)
+    with socket.create_connection(("127.0.0.1", gateway.rest_port)) as connection:
+        connection.sendall(head % len(body) + body)
+    peer, body = Peer(gateway), gzip.compress(request("wait", 5_000_000))
+    peer.h2.reset_stream(peer.begin(b"\1" + len(body).to_bytes(4) + body))
+    peer.flush()
+    expected = {("m", "CANCELLED"): 1, ("", "CANCELLED"): 1, ("m", "OK"): 0}
+    until(lambda: gateway.counts("request_count", "model_name", "status") == expected, 10)
+    until(lambda: not (gateway.grpc.reading or gateway.rest.reading))
+    peer.socket.close()
