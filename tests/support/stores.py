@@ -78,6 +78,7 @@ class Relay:
         self.down = self.forbidden = False
         self.cut_on = None  # Go down when a request holds these bytes.
         self.conflict_on = None  # Answer such a request as S3 does the loser of a race.
+        self.snap_after = None  # End one connection, after this many more bytes of replies.
         self.requests = []
         self._listener = socket.create_server(("127.0.0.1", self.port))
         threading.Thread(target=self._accept, daemon=True).start()
@@ -104,6 +105,11 @@ class Relay:
                 if is_request and self.conflict_on and self.conflict_on in self.requests[-1]:
                     source.sendall(_refusal(409, b"ConditionalRequestConflict"))
                     break
+                if not is_request and self.snap_after is not None:
+                    self.snap_after -= len(data)
+                    if self.snap_after < 0:
+                        self.snap_after = None
+                        break
                 target.sendall(data)
         with suppress(OSError):
             target.shutdown(socket.SHUT_RDWR)

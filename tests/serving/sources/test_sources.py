@@ -218,6 +218,15 @@ def test_an_outage_during_a_download_leaves_nothing_behind(s3, relay, exports, t
         assert check_export(path, "tensorflow", LoadOptions())
 
 
+def test_a_large_download_resumes_where_it_broke(s3, relay, tmp_path, monkeypatch):
+    store, root = open_store(f"{s3}/resumed")
+    store.pipe_file(f"{root}/1/weights", data := os.urandom(4 << 20))
+    monkeypatch.setattr(store, "default_block_size", 1 << 20)  # What s3fs counts as large.
+    relay.snap_after = 3 << 20
+    FsspecSource(f"{s3}/resumed").download("1", "weights", tmp_path / "weights")
+    assert (relay.snap_after, (tmp_path / "weights").read_bytes() == data) == (None, True)
+
+
 def test_the_cache_downloads_once_and_evicts_only_what_is_unused(s3, relay, exports, tmp_path):
     base, cache = f"{s3}/cached", tmp_path / "cache"
     for _ in range(3):
