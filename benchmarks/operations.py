@@ -94,7 +94,8 @@ def neighbour(root: Path, scratch: Path) -> None:
         os.sync()
         ratios = []
         for version in range(1, 8):
-            time.sleep(3)  # The version before leaves.
+            until(lambda: set(server.states("heavy").values()) <= {"AVAILABLE", "END"})
+            until(lambda: _cpu_share(server, 1) < 0.2)
             quiet = load.run(body, 1, 4, server.rest_port, rate=200).p99_ms
             linked = shutil.copytree(heavy, scratch / "next", copy_function=os.link)
             linked.rename(scratch / f"heavy/{version}")
