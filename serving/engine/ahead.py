@@ -15,14 +15,15 @@ from serving.protocol.signature import Tensors
 _REST_PREDICT = int(Method.REST_PREDICT)
 # A longer run gains little, and would be a waste if its call were given back.
 _QUICK_SECONDS = 0.0001
-# By a call's index: its request, and if it has run, the results and the seconds that they took.
-Ahead = dict[int, tuple[Request, list[Tensors] | None, float]]
+Outcome = list[Tensors] | Exception
+# By a call's index: its request, and if it has run, the outcome and the seconds that it took.
+Ahead = dict[int, tuple[Request, Outcome | None, float]]
 
 
 def work_ahead(todo: deque[Call], codec: Codec, servable: Servable, arrived: float) -> Ahead:
     """Leaves every call in `todo`, so one that has run may be given back and run again.
 
-    Stops at the first call that is bad, slow or late, which is then dealt with in its turn.
+    Stops at the first call that is malformed, slow or late, which is then dealt with in its turn.
     """
     ahead: Ahead = {}
     with suppress(Exception):
@@ -33,7 +34,7 @@ def work_ahead(todo: deque[Call], codec: Codec, servable: Servable, arrived: flo
                 if not servable.signatures[request.runs[0][0]].writes_state:
                     ahead[call.index] = request, None, 0.0
     if servable.fresh_outputs:
-        with suppress(Exception):
+        with suppress(IndexError):  # Another thread has taken the calls back.
             _run(todo, ahead, servable, arrived)
     return ahead
 
@@ -43,11 +44,15 @@ def _run(todo: deque[Call], ahead: Ahead, servable: Servable, arrived: float) ->
     while todo[0].index in ahead:
         call, put_back = todo.popleft(), todo.appendleft
         try:
-            (request, results, _), started = ahead[call.index], now
-            if results or now - arrived > call.seconds_left:
+            (request, outcome, _), started = ahead[call.index], now
+            if outcome is not None or now - arrived > call.seconds_left:
                 return
-            results, now = [servable.run(*request.runs[0])], perf_counter()
-            ahead[call.index] = request, results, now - started
+            try:
+                outcome = [servable.run(*request.runs[0])]
+            except Exception as error:
+                outcome = error.with_traceback(None)  # Which would hold this frame in a cycle.
+            now = perf_counter()
+            ahead[call.index] = request, outcome, now - started
             if now - started > _QUICK_SECONDS:
                 return
             put_back = todo.append

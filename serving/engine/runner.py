@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any
 
 from serving.engine import compare
-from serving.engine.ahead import work_ahead
+from serving.engine.ahead import Outcome, work_ahead
 from serving.engine.batching import Batcher
 from serving.engine.requests import Codec, Request
 from serving.errors import Code, ServingError
@@ -58,10 +58,10 @@ class Runner:
             except IndexError:
                 return
             try:
-                if now - arrived > call.seconds_left:
+                if perf_counter() - arrived > call.seconds_left:
                     raise ServingError(Code.DEADLINE_EXCEEDED, TIMED_OUT.decode())
                 if call.index in ahead:
-                    reply = self._finish(call, *ahead[call.index])
+                    reply = self._finish(call, *ahead.pop(call.index))
                 else:
                     request = self.codec.decode(call.method, call.body)
                     if call.flags:
@@ -84,11 +84,13 @@ class Runner:
             raise _NotReplayed
 
     def _finish(
-        self, call: Call, request: Request, results: list[Tensors] | None = None, seconds: float = 0
+        self, call: Call, request: Request, results: Outcome | None = None, seconds: float = 0
     ) -> Reply:
         """Runs the model, unless `results` are known already."""
         run, started = request.runs[0], perf_counter()
         try:
+            if isinstance(results, Exception):
+                return _failed_run(call, run[0], results, seconds)
             if results is None:
                 results = self.run(request) if request.tasks else [self.servable.run(*run)]
                 seconds = perf_counter() - started
@@ -96,8 +98,7 @@ class Runner:
             if call.flags or call.method == _MULTI_INFERENCE:
                 self._annotate(reply, call, request, results)
         except Exception as error:
-            reply = _failure(call, error)
-            reply.signature, reply.run_seconds = run[0], perf_counter() - started
+            reply = _failed_run(call, run[0], error, perf_counter() - started)
         return reply
 
     def _annotate(self, reply: Reply, call: Call, request: Request, results: list[Tensors]) -> None:
@@ -188,6 +189,12 @@ def _take(todo: deque[Call], call: Call) -> bool:
     except ValueError:
         return False
     return True
+
+
+def _failed_run(call: Call, signature: str, error: Exception, seconds: float) -> Reply:
+    reply = _failure(call, error)
+    reply.signature, reply.run_seconds = signature, seconds
+    return reply
 
 
 def _failure(call: Call, error: Exception) -> Reply:

@@ -55,7 +55,7 @@ def test_each_call_gets_its_own_answer_or_error():
     model, bad = Model(), Code.INVALID_ARGUMENT
     answers = model.answer("read", "read", "fail", "read", "write", "unknown", "read")
     assert answers == [[0], [1], bad, [3], [4], bad, [6]]
-    assert (model.runs["read"], model.runs["write"]) == (4, 1)
+    assert model.runs == {"read": 4, "fail": 1, "write": 1}
 
 
 def test_a_slow_call_holds_up_no_other_and_none_that_wrote_state_is_given_back():
@@ -67,6 +67,12 @@ def test_a_call_that_expires_behind_a_slow_one_never_runs():
     model = Model()
     assert model.answer("slow", "read", seconds=0.25)[1] == Code.DEADLINE_EXCEEDED
     assert model.runs == {"slow": 1}
+
+
+def test_a_call_that_expires_while_the_others_are_decoded_never_runs():
+    model = Model()
+    assert model.answer("write", "read", seconds=1e-9) == [Code.DEADLINE_EXCEEDED] * 2
+    assert not model.runs
 
 
 def test_a_servable_may_reuse_its_output():
