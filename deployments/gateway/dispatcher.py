@@ -211,8 +211,15 @@ class Dispatcher:
             finished.append((pending, reply))
         if not waiting:
             self.targets.release(lane)
-        if self.queue:
-            self._dispatch()  # First, so that the replica works meanwhile.
+        try:
+            if self.queue:
+                self._dispatch()  # First, so that the replica works meanwhile.
+        finally:
+            self._deliver(finished)
+        if replies[0].run_seconds:
+            self._learn(replies, seconds)
+
+    def _deliver(self, finished: list[tuple[Pending, Reply]]) -> None:
         for pending, reply in finished:
             if then := pending.then:
                 pending.then = None
@@ -222,8 +229,6 @@ class Dispatcher:
                     self._loop.call_exception_handler(
                         {"message": "A reply was not sent.", "exception": error}
                     )
-        if replies[0].run_seconds:
-            self._learn(replies, seconds)
 
     def _learn(self, replies: list[Reply], total: float) -> None:
         usual, seconds = self._seconds_per_call, total / len(replies)

@@ -289,3 +289,17 @@ def test_a_canary_that_wrote_state_and_failed_is_not_run_again():
     with pytest.raises(ServingError, match="An op was cancelled"):
         ask(ModelRoutes({1: route(1, "a")}, 1, experiment=canary), replicas, "write")
     assert replicas["a"].runs == 0
+
+
+def test_a_reply_arrives_although_the_next_message_cannot_be_sent(monkeypatch):
+    only = replace(route(1, "a"), max_concurrency=1)
+
+    async def main():
+        router = Router(reach({"a": Replica()}), ServerConfig(models=()))
+        router.apply(Table(1, {"m": ModelRoutes({1: only}, 1)}))
+        await submit(router, "read")
+        answered, _ = submit(router, "read"), submit(router, "read")
+        monkeypatch.setattr(HandleLane, "send", None)
+        return await asyncio.wait_for(answered, 5)
+
+    assert asyncio.run(main()).code == 0
