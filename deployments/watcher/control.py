@@ -17,6 +17,7 @@ from deployments.watcher.keeper import Keeper
 from deployments.watcher.pollers import POLL_DEADLINE_SECONDS, Poller
 from deployments.watcher.telemetry import Log, Traffic
 from serving.errors import describe
+from serving.lifecycle import capacity
 from serving.lifecycle.record import Record
 from serving.lifecycle.state import Listing, Phase
 from serving.lifecycle.table import Table
@@ -173,9 +174,9 @@ class Control:
             phases = {
                 each.phase for model in manager.models.values() for each in model.instances.values()
             }
+            aside = capacity.loads_beside_calls(manager.models.values(), manager.fleet, time.time())
             try:
-                beside_calls = {Phase.LOADING, Phase.READY} <= phases
-                await asyncio.to_thread(housekeeping.step_aside, beside_calls)
+                await asyncio.to_thread(housekeeping.step_aside, aside)
                 await asyncio.to_thread(self._children.deploy, self._wanted)
                 seen = await asyncio.to_thread(self._children.observe)
             except Exception as error:

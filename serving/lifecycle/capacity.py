@@ -1,5 +1,7 @@
 """Keeps each instance's host at the right size, also while a swap is short of GPUs."""
 
+from collections.abc import Iterable
+
 from serving.config.server import ServerConfig
 from serving.lifecycle import placement
 from serving.lifecycle.fleet import Fleet
@@ -25,6 +27,14 @@ def is_starved(instance: Instance, fleet: Fleet, now: float) -> bool:
     if not host or len(host.replicas) >= host.count:
         return False
     return host.resources.reserves and now - instance.progress_at > STARVED_SECONDS
+
+
+def loads_beside_calls(models: Iterable[Model], fleet: Fleet, now: float) -> bool:
+    """A version that waits for room is not loading yet, and may wait for ever."""
+    instances = [each for model in models for each in model.instances.values()]
+    return any(each.phase is Phase.READY for each in instances) and any(
+        each.phase is Phase.LOADING and not is_starved(each, fleet, now) for each in instances
+    )
 
 
 def _lender(model: Model, instance: Instance) -> Instance | None:

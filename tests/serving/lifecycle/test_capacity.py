@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from serving.lifecycle.capacity import loads_beside_calls
 from serving.lifecycle.journal import MAX_LOAD_SERIES, Journal
 from serving.lifecycle.state import Cluster, ReplicaReport
 from serving.lifecycle.table import GatewayReport
@@ -79,6 +80,15 @@ def test_a_swap_without_room_keeps_the_old_version_and_says_why():
     assert world.manager.models["m"].warnings == (
         "version 2 waits for a node with room for gpus: 1.0.",
     )
+
+
+@pytest.mark.parametrize("gpus", [1, 2], ids=["waits for room", "loads"])
+def test_calls_are_shielded_from_a_load_only_for_a_while(gpus):
+    world = world_with({1: "good"}, {"gpus": gpus}, resources={"gpus": 1})
+    world.put(2)
+    for seconds, shielded in ((2, True), (60, False)):
+        manager = world.run(seconds).manager
+        assert loads_beside_calls(manager.models.values(), manager.fleet, world.now) == shielded
 
 
 def test_autoscaling_follows_the_calls():
