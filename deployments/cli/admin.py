@@ -2,6 +2,7 @@
 
 import json
 import os
+import ssl
 import sys
 import time
 import urllib.error
@@ -31,12 +32,24 @@ def _token(args: Namespace) -> str:
     return next((line for line in lines if line and not line.startswith("#")), "")
 
 
+def _tls(args: Namespace) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    try:
+        if args.cert_file:
+            context.load_cert_chain(args.cert_file)
+    except OSError as error:
+        raise invalid(f"--cert_file must hold a PEM certificate and its key: {error}") from error
+    return context
+
+
 def _send(args: Namespace, path: str, body: bytes | None = None) -> Any:
     request = urllib.request.Request(args.url.rstrip("/") + path, body)
     if token := _token(args):
         request.add_unredirected_header("Authorization", f"Bearer {token}")
     # A proxy from the environment would be shown the token.
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    direct = urllib.request.build_opener(
+        urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=_tls(args))
+    )
     try:
         with direct.open(request, timeout=60) as reply:
             return json.load(reply)
@@ -49,8 +62,9 @@ def _send(args: Namespace, path: str, body: bytes | None = None) -> Any:
         code = _CODES.get(error.code, Code.UNKNOWN)
         raise ServingError(code, " ".join(message.split())) from error
     except OSError as error:
+        hint = "See --url. A port with TLS needs https://, and may need --cert_file."
         raise ServingError(
-            Code.UNAVAILABLE, f"No server answers at {args.url}: {error}. See --url."
+            Code.UNAVAILABLE, f"No server answers at {args.url}: {error}. {hint}"
         ) from error
 
 

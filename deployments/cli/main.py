@@ -102,6 +102,9 @@ def _parser() -> argparse.ArgumentParser:
                 type=Path,
                 help="the admin token or an API key; a local server's is found unasked",
             )
+            sub.add_argument(
+                "--cert_file", type=Path, help="a client certificate and its key, as one PEM file"
+            )
             sub.add_argument("--json", action="store_true", help="print JSON")
         return sub
 

@@ -3,6 +3,7 @@
 import gzip
 import http.client
 import json
+import os
 import resource
 import socket
 import ssl
@@ -32,6 +33,7 @@ from tests.support.server import (
     free_port,
     grpc_predict,
     program,
+    tenserve,
     until,
     write_config,
 )
@@ -463,6 +465,12 @@ def test_tls_with_client_certificates_and_keys(tmp_path):
             ).status
             == 403
         )
+        (tmp_path / "client.pem").write_text(pem["client.crt"] + pem["client.key"])
+        status = "status", f"--url=https://127.0.0.1:{server.rest_port}"
+        trusting = {"cwd": tmp_path, "env": os.environ | {"SSL_CERT_FILE": "server.crt"}}
+        assert "AVAILABLE" in tenserve(*status, "--cert_file=client.pem", **trusting).stdout
+        assert "and its key" in tenserve(*status, "--cert_file=client.crt", **trusting).stderr
+        assert "may need --cert_file" in tenserve(*status, **trusting).stderr
 
         def call(credentials, key):
             with grpc.secure_channel(
