@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import ray
 
 from deployments import worker
 from serving.errors import Code, ServingError
@@ -38,6 +39,8 @@ class Model:
         )
         for name, value in inputs.items():
             request.inputs[name].MergeFromString(tensor_proto.encode(_as_tensor(value)))
+        if not ray.is_initialized():
+            _join_cluster()
         try:
             answer = await asyncio.wait_for(
                 self._call(request.SerializeToString(), timeout), timeout + 1
@@ -56,6 +59,15 @@ class Model:
             name = await worker.connect(worker.WATCHER, self._app).head_gateway.remote()
             self._gateway = worker.connect(worker.GATEWAY, name)
         return await self._gateway.predict.remote(self._spec, request, timeout)
+
+
+def _join_cluster() -> None:
+    """Left to itself, Ray would start an empty cluster where it finds none."""
+    try:
+        ray.init(address="auto")
+    except Exception as error:
+        text = "Found no Ray cluster to join. Call ray.init(address=...) first."
+        raise ServingError(Code.UNAVAILABLE, text) from error
 
 
 def _as_tensor(value: Any) -> Tensor:

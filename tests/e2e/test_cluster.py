@@ -56,9 +56,9 @@ def test_nodes_with_replicas_get_gateways_and_a_new_config_restarts_nothing_else
 
 def test_python_callers(cluster):
     code = f"""
-import asyncio, ray
+import asyncio, os
 from deployments.client import Model
-ray.init(address="{cluster.nodes.address}")
+os.environ["RAY_ADDRESS"] = "{cluster.nodes.address}"
 answer = asyncio.run(Model("t").predict({{"keys": [4]}}))
 print(answer.version, answer.outputs["values"])
 """
