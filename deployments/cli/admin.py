@@ -62,7 +62,9 @@ def _send(args: Namespace, path: str, body: bytes | None = None) -> Any:
         code = _CODES.get(error.code, Code.UNKNOWN)
         raise ServingError(code, " ".join(message.split())) from error
     except OSError as error:
-        hint = "See --url. A port with TLS needs https://, and may need --cert_file."
+        hint = "See --url."
+        if not isinstance(getattr(error, "reason", None), ConnectionRefusedError):
+            hint += " A port with TLS needs https://, and may need --cert_file."
         raise ServingError(
             Code.UNAVAILABLE, f"No server answers at {args.url}: {error}. {hint}"
         ) from error

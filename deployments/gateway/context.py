@@ -49,7 +49,8 @@ class Context:
     def check_key(self, headers: Headers) -> None:
         keys = self.listener.api_keys
         if keys and not has_key(headers, (*keys, self.listener.admin_token)):
-            raise ServingError(Code.UNAUTHENTICATED, "Send a key, as `Authorization: Bearer KEY`.")
+            text = "The key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            raise ServingError(Code.UNAUTHENTICATED, text)
 
     def as_serving_error(self, error: Exception) -> ServingError:
         """No reply holds a traceback, and no log a payload."""

@@ -48,8 +48,8 @@ async def _reload(context: Context, stream: Stream, request: Any) -> Any:
     if not trusted and (listener.config.admin_token_file or not _is_local(stream)):
         raise ServingError(
             Code.PERMISSION_DENIED,
-            "A reload can load code. Start the server with --admin_token_file, and send that "
-            "token as `authorization: Bearer TOKEN`.",
+            "A reload can load code. Send the admin token (--admin_token_file) as "
+            "`authorization: Bearer TOKEN`.",
         )
     increases = await context.ask_watcher("reload", models, trusted, seconds=3600)
     reply = protos.ReloadConfigResponse(status={})

@@ -45,7 +45,7 @@ class Reloads:
         if not same and (read_twice or model_file.only_adds(current, models)):
             self._manager.configure(models)
             self._state.configured = models
-            self._journal.say("Applied the changed config file.")
+            self._journal.say("Applied the config file.")
             await self._settled()
 
     async def push(self, models: Sequence[ModelConfig], trusted: bool) -> None:

@@ -41,5 +41,5 @@ def check_paths(
             raise ServingError(
                 Code.PERMISSION_DENIED,
                 f"{redact(url)} is not beside a base path given at start. Add its folder to "
-                "--reload_roots, or use --admin_token_file.",
+                "--reload_roots, or send the admin token.",
             )

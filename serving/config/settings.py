@@ -125,7 +125,8 @@ def _tls(data: bytes) -> Tls:
     needed = ["server_key", "server_cert", *["custom_ca"] * tls.client_verify]
     for name in needed:
         if "-----BEGIN" not in getattr(tls, name):
-            raise invalid(f"{name} must hold PEM text, not a path.")
+            found = "must hold PEM text, not a path" if getattr(tls, name) else "is missing"
+            raise invalid(f"{name} {found}.")
     return tls
 
 
