@@ -50,7 +50,7 @@ def _run(todo: deque[Call], ahead: Ahead, servable: Servable, arrived: float) ->
             try:
                 outcome = [servable.run(*request.runs[0])]
             except Exception as error:
-                outcome = error.with_traceback(None)  # Which would hold this frame in a cycle.
+                outcome = error
             now = perf_counter()
             ahead[call.index] = request, outcome, now - started
             if now - started > _QUICK_SECONDS:

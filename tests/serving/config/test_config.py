@@ -235,6 +235,14 @@ def test_a_bad_tls_file_is_not_quoted(tmp_path, text):
     assert "SECRET" not in str(caught.value)
 
 
+@pytest.mark.parametrize(("ca", "problem"), [("", "is missing"), ("ca.crt", "must hold PEM text")])
+def test_client_verification_needs_a_ca(tmp_path, ca, problem):
+    pems = 'server_key: "-----BEGIN" server_cert: "-----BEGIN"'
+    (tmp_path / "ssl").write_text(f'{pems} custom_ca: "{ca}" client_verify: true')
+    with pytest.raises(ServingError, match=f"custom_ca {problem}"):
+        read_settings(configured(f"--ssl_config_file={tmp_path}/ssl"))
+
+
 @pytest.mark.parametrize(
     "text",
     ["s3://key:SEC/RET@bucket/m", "https://h/c.yaml?X-Amz-Signature=SECRET", "AccountKey=SECRET;x"],
