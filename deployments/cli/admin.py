@@ -32,11 +32,10 @@ def _token(args: Namespace) -> str:
     return next((line for line in lines if line and not line.startswith("#")), "")
 
 
-def _tls(args: Namespace) -> ssl.SSLContext:
+def _client_context(cert_file: Path) -> ssl.SSLContext:
     context = ssl.create_default_context()
     try:
-        if args.cert_file:
-            context.load_cert_chain(args.cert_file)
+        context.load_cert_chain(cert_file)
     except OSError as error:
         raise invalid(f"--cert_file must hold a PEM certificate and its key: {error}") from error
     return context
@@ -46,9 +45,10 @@ def _send(args: Namespace, path: str, body: bytes | None = None) -> Any:
     request = urllib.request.Request(args.url.rstrip("/") + path, body)
     if token := _token(args):
         request.add_unredirected_header("Authorization", f"Bearer {token}")
+    context = _client_context(args.cert_file) if args.cert_file else None
     # A proxy from the environment would be shown the token.
     direct = urllib.request.build_opener(
-        urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=_tls(args))
+        urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
     )
     try:
         with direct.open(request, timeout=60) as reply:
