@@ -18,6 +18,7 @@ from serving.lifecycle.state import (
     Host,
     Instance,
     Listing,
+    Mishap,
     Model,
     Orders,
     Phase,
@@ -110,7 +111,7 @@ class Manager:
             if instance.id in report.crashed:
                 self._phases(model, now).isolate(instance)
             elif instance.id in report.failures and not self._is_served(instance):
-                self._phases(model, now).fail(instance, *report.failures[instance.id])
+                self._phases(model, now).fail(instance, report.failures[instance.id])
 
     def orders(self, report: ReplicaReport, known: set[str]) -> Orders:
         """`known` has the instances that the replica has been told to load before."""
@@ -134,7 +135,8 @@ class Manager:
         for name in seen.crashed.keys() & fleet.hosts.keys():
             for model, instance in self._held(fleet.hosts[name]):
                 if not fleet.holders(instance):
-                    self._phases(model, now).fail(instance, Code.INTERNAL, seen.crashed[name])
+                    why = Mishap(Code.INTERNAL, seen.crashed[name])
+                    self._phases(model, now).fail(instance, why)
 
     def hear_gateway(self, report: GatewayReport, now: float) -> None:
         self.fleet.gateways[report.name] = now, report

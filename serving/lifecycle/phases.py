@@ -8,7 +8,7 @@ from serving.errors import Code
 from serving.lifecycle import capacity, explain
 from serving.lifecycle.fleet import Fleet
 from serving.lifecycle.journal import Journal
-from serving.lifecycle.state import Failure, Host, Instance, Model, Phase, Spec
+from serving.lifecycle.state import Failure, Host, Instance, Mishap, Model, Phase, Spec
 
 MAX_DRAIN_SECONDS = 600.0
 
@@ -58,7 +58,7 @@ class Phases:
                 self.model.isolated.add(spec.version)
                 recycle(host, self.journal, "a load in it never ended")
             message = f"It was still loading after {timeout:g} s (--load_timeout_seconds)."
-            self.fail(instance, Code.DEADLINE_EXCEEDED, message)
+            self.fail(instance, Mishap(Code.DEADLINE_EXCEEDED, message))
 
     def _make_ready(self, instance: Instance) -> None:
         assert instance.info
@@ -73,20 +73,18 @@ class Phases:
         else:
             self._stop(instance)
 
-    def fail(
-        self, instance: Instance, code: Code, message: str, warmup_seconds: float | None = None
-    ) -> None:
+    def fail(self, instance: Instance, why: Mishap) -> None:
         if instance.phase in (Phase.DRAINING, Phase.STOPPING):
             return
         spec, wait = instance.spec, self.config.load_retry_interval_micros / 1e6
         before = self.model.failures.get(spec.version)
         count = before.count + 1 if before and before.spec == spec else 1
         retry_at = self.now + wait if count <= self.config.max_num_load_retries else None
-        failure = Failure(spec, code, message, count, retry_at, warmup_seconds)
+        failure = Failure(spec, why.code, why.message, count, retry_at, why.warmup_seconds)
         self.model.failures[spec.version] = failure
         self.journal.count_load(explain.path(spec), None)
         then = f"Next try in {wait:g} s." if retry_at else "It loads again when its files change."
-        self.journal.say_of_version(spec, f"failed to load: {message} {then}", logging.ERROR)
+        self.journal.say_of_version(spec, f"failed to load: {why.message} {then}", logging.ERROR)
         self._stop(instance)
         self.journal.to_step.add(spec.model)
         self.journal.to_scan.add(spec.model)

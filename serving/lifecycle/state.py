@@ -62,7 +62,7 @@ class Info:
 
 
 class Mishap(NamedTuple):
-    """Why a replica could not load."""
+    """Why a load failed."""
 
     code: Code
     message: str

@@ -10,7 +10,7 @@ from serving.lifecycle import decisions
 from serving.lifecycle.fleet import Fleet
 from serving.lifecycle.manager import Manager
 from serving.lifecycle.record import FORMAT, Record
-from serving.lifecycle.state import Cluster, Found, Info, Listing, ReplicaReport
+from serving.lifecycle.state import Cluster, Found, Info, Listing, Mishap, ReplicaReport
 from serving.lifecycle.table import Address, GatewayReport
 from serving.loaders.base import Inspection
 from serving.protocol.addressing import ModelSpec
@@ -120,7 +120,11 @@ class World:
             frozenset(host.specs.keys() - loaded),
             loaded,
             dict.fromkeys(loaded, Info()),
-            {key: (Code.DATA_LOSS, "bad checksum") for key in ended if ended[key] == "broken"},
+            {
+                key: Mishap(Code.DATA_LOSS, "bad checksum")
+                for key in ended
+                if ended[key] == "broken"
+            },
         )
         self.manager.hear_replica(report, self.now)
         return {host.name: "it crashed"} if "crashes" in ended.values() else {}
