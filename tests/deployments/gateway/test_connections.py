@@ -27,6 +27,7 @@ from deployments.gateway.rest import Rest
 from deployments.gateway.router import Router
 from deployments.gateway.targets import Reach
 from deployments.replica.sockets import SocketServer
+from deployments.watcher import telemetry
 from serving.config.server import ServerConfig
 from serving.config.settings import Listener
 from serving.engine.runner import Runner
@@ -34,6 +35,7 @@ from serving.lifecycle.table import Address, ModelRoutes, Route, Table
 from serving.loaders.base import LoadOptions, Servable
 from serving.protocol import framing, protos, tensor_proto
 from serving.protocol.signature import Signature, TensorSpec
+from tests.serving.lifecycle.test_versions import world_with
 from tests.support.server import Client, grpc_predict, until
 
 PREDICT = "/tensorflow.serving.PredictionService/Predict"
@@ -94,17 +96,17 @@ def start():
     started = []
 
     def start(channel=None, **flags):
-        started.append(Gateway(Path(folder), channel or {}, **flags))
-        return started[0]
+        started.append(Gateway(Path(tempfile.mkdtemp(dir=folder)), channel or {}, **flags))
+        return started[-1]
 
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         yield start
-        (gateway,) = started
-        gateway.model.gate.set()
-        for port in (gateway.grpc, gateway.rest):
-            gateway.call(port.close()).result()
-        gateway.loop.call_soon_threadsafe(gateway.loop.stop)
-    assert gateway.grpc.reading == gateway.rest.reading == 0
+        for gateway in started:
+            gateway.model.gate.set()
+            for port in (gateway.grpc, gateway.rest):
+                gateway.call(port.close()).result()
+            gateway.loop.call_soon_threadsafe(gateway.loop.stop)
+            assert gateway.grpc.reading == gateway.rest.reading == 0
 
 
 def request(signature="", size=1):
@@ -311,6 +313,20 @@ def test_each_request_is_counted_once(start):
     }
     by_protocol = gateway.counts("request_latency_count", "API", "entrypoint")
     assert by_protocol == {("predict", "REST"): 3, ("Predict", "GRPC"): 2}
+
+
+def test_scrapes_of_several_gateways_add_up(start):
+    head, other, manager = start(), start(), world_with({1: "good"}).manager
+
+    async def ask_watcher(question, seconds):
+        return telemetry.metrics(manager, {}, 0, 0)
+
+    for gateway, calls in ((head, 2), (other, 3)):
+        gateway.context.on_head, gateway.context.ask_watcher = gateway is head, ask_watcher
+        for _ in range(calls):
+            gateway.predict("m")
+    for name, expected in (("request_count", [2, 3]), ("model_warmup_latency_count", [1, None])):
+        assert [each.counts(name, "status").get(("OK",)) for each in (head, other)] == expected
 
 
 def test_a_caller_that_leaves_during_unpacking_is_counted(start):
