@@ -24,7 +24,7 @@ def test_serving_never_imports_ray_or_deployments():
 
 def test_one_loader_module_imports_tensorflow():
     assert importers({"tensorflow", "tensorflow_serving", "keras"}) == {
-        "serving/loaders/runtime.py"
+        "serving/loaders/tensorflow/runtime.py"
     }
 
 

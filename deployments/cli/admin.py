@@ -95,10 +95,23 @@ def _version_row(model: dict[str, Any], each: dict[str, Any]) -> list[object]:
     return [each["version"], each["state"], share, labels, replicas, memory, each["reason"]]
 
 
+def _describe_signature(facts: dict[str, str]) -> str:
+    if facts["effect"]:
+        return f"writes state ({facts['effect']}), so calls are never joined, repeated or copied"
+    return {
+        "proven": "rows are proven independent",
+        "mixes rows": "mixes rows ({why}), so calls are never joined",
+        "unknown": "it is unknown whether rows are independent ({why})",
+    }[facts["rows"]].format_map(facts)
+
+
 def _notes(model: dict[str, Any]) -> Iterator[str]:
     yield from model["warnings"]
     for key in model["overrides"]:
         yield f"an operator's decision overrides {key}"
+    for each in model["versions"]:
+        for name, facts in each["signatures"].items():
+            yield f"version {each['version']}, {name}: {_describe_signature(facts)}"
     if trial := model["rollout"]:
         yield f"version {trial['version']} is in {trial['stage']}"
 

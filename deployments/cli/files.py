@@ -13,14 +13,14 @@ from serving.config.models import ModelConfig
 from serving.config.server import ServerConfig
 from serving.config.settings import read_models, read_settings
 from serving.engine.requests import Codec
-from serving.engine.warmup import MAX_RECORDS, WARMUP_FILE
+from serving.engine.warmup import MAX_RECORDS
 from serving.errors import ServingError, describe, invalid, redact, unusable
 from serving.lifecycle import explain, policy
 from serving.lifecycle.fleet import Fleet
 from serving.lifecycle.record import FORMAT, Record
 from serving.lifecycle.state import Model
-from serving.loaders.base import LoadOptions
-from serving.loaders.graph import Graph
+from serving.loaders.base import WARMUP_FILE, LoadOptions
+from serving.loaders.tensorflow.graph import Graph
 from serving.protocol import json_document, tfrecord
 from serving.protocol.messages import Method
 from serving.sources import publish as publishing

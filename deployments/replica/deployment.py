@@ -108,7 +108,8 @@ class Replica:
         return self._address if instance in self._loaded else None
 
     async def _load(self, instance: str, spec: Spec) -> None:
-        work = partial(loading.load, spec, self._staging, not (self._loaded or self._begun))
+        notes = node_folder() / f"optimizing-{instance.rpartition('-')[2]}"
+        work = partial(loading.load, spec, self._staging, not (self._loaded or self._begun), notes)
         self._begun.add(instance)
         # Never in a shared replica, where a slow thread that holds the GIL stalls the others.
         lowered = partial(at_low_priority, work) if self._host.has_neighbours else work
@@ -153,6 +154,11 @@ class Replica:
             loaded=frozenset(self._loaded),
             infos={key: self._loaded[key].info for key in self._unreported & self._loaded.keys()},
             failures=dict(self._failures),
+            mixing={
+                key: frozenset(each.runner.batcher.mixing)
+                for key, each in self._loaded.items()
+                if each.runner.batcher.mixing
+            },
             crashed=self._crashed,
             memory=psutil.Process().memory_info().rss,
         )

@@ -45,7 +45,8 @@ def host_child(app: str, host: Host, settings: Settings) -> Child:
             "name": worker.REPLICA,
             "num_replicas": copy.count,
             "max_replicas_per_node": copy.most_per_node,
-            "max_constructor_retry_count": 1,  # The manager retries, on TensorFlow Serving's terms.
+            # A second try leaves out an optimization that crashed. The manager makes any others.
+            "max_constructor_retry_count": 2,
             # A frozen replica is routed around by its lease. Killing one loses its state.
             "health_check_timeout_s": 600 if host.stateful else 10,
             "graceful_shutdown_timeout_s": 25,

@@ -121,6 +121,8 @@ class Watcher:
         self._log.add(Line(*line) for line in report.lines)
         control.traffic.add(report.traffic, now)
         self._manager.hear_gateway(report, now)
+        for instance in report.lost:
+            self._manager.hear_loss(instance, False, now)
         report.lines, report.traffic, report.evidence = [], {}, {}
         same = before and (before[1].serial, *before[1].load) == (report.serial, *report.load)
         if report.lost or not same:

@@ -89,7 +89,7 @@ class Poller:
             if poked or seen != told or time.time() - started > POLL_DEADLINE_SECONDS:
                 self._tell(self, listing, record)
                 told = seen
-            settling = any(found.changing for found in listing.found.values())
+            settling = any(each.changing or each.unsettled for each in listing.found.values())
             unfinished = listing.problem or any(found.problem for found in listing.found.values())
             wait = None if self._once and not (settling or unfinished) else self.period
             poked = self._wake.wait(min(self.period, 1.0) if settling else wait)

@@ -15,6 +15,8 @@ from google.protobuf import (
 
 from serving.errors import invalid, redact
 
+_MAX_EXPANDED_BYTES = 32 << 20
+
 
 def decode(data: bytes) -> str:
     try:
@@ -42,8 +44,28 @@ class _Loader(yaml.SafeLoader):
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         super().flatten_mapping(node)
-        # Merges of merges would otherwise double the list at each level.
-        node.value = list({str(key.value): (key, value) for key, value in node.value}.values())
+        node.value = list({key.value: (key, value) for key, value in node.value}.values())
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        _expanded_size(node, {})
+        return super().construct_document(node)
+
+
+def _expanded_size(node: yaml.Node, known: dict[yaml.Node, int]) -> int:
+    """Roughly its bytes with each alias written out. Nested aliases multiply."""
+    if isinstance(node, yaml.ScalarNode):
+        return 4 + len(node.value)
+    if node not in known:
+        known[node] = _MAX_EXPANDED_BYTES + 1  # For an alias inside its own anchor.
+        children = node.value
+        if isinstance(node, yaml.MappingNode):
+            if odd := [key for key, _ in children if not isinstance(key, yaml.ScalarNode)]:
+                raise invalid(f"line {odd[0].start_mark.line + 1}: a key must be plain text.")
+            children = [each for pair in children for each in pair]
+        known[node] = 4 + sum(_expanded_size(child, known) for child in children)
+    if known[node] > _MAX_EXPANDED_BYTES:
+        raise invalid(f"line {node.start_mark.line + 1}: its aliases expand to over 32 MiB.")
+    return known[node]
 
 
 def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Where a reload RPC that has no admin token may point. A SavedModel is code."""
 
 import os
+import stat
 from collections.abc import Iterator, Sequence
 
 from serving.config.models import ModelConfig
@@ -11,6 +12,16 @@ from serving.sources.storage import local_path
 def _canonical(url: str) -> str:
     path = local_path(url)
     return os.path.realpath(path) if path else url.rstrip("/")
+
+
+def _is_open_to_all(path: str) -> bool:
+    return os.path.exists(path) and bool(os.stat(path).st_mode & stat.S_IWOTH)
+
+
+def _parent(path: str) -> str | None:
+    """None for one with other people's files: the root, all buckets, or a folder like /tmp."""
+    parent = path.rpartition("/")[0]
+    return None if not parent or parent.endswith(":/") or _is_open_to_all(parent) else parent
 
 
 def _paths(models: Sequence[ModelConfig]) -> Iterator[str]:
@@ -26,20 +37,16 @@ def check_paths(
     at_start: Sequence[str],
     roots: Sequence[str],
 ) -> None:
-    # Beside a bucket there are only other people's buckets.
-    parents = {
-        parent
-        for path in at_start
-        if not (parent := _canonical(path).rpartition("/")[0]).endswith(":/")
-    }
+    parents = {_parent(_canonical(path)) for path in at_start} - {None}
     below = tuple(_canonical(root).rstrip("/") + "/" for root in roots)
     for url in set(_paths(new)) - set(_paths(current)):
         path = _canonical(url)
         # fsspec opens whatever follows `::`, and a store takes `..` for a name.
         misleading = "::" in url or ".." in url.split("/")
-        if misleading or not (path.rpartition("/")[0] in parents or f"{path}/".startswith(below)):
+        beside = _parent(path) in parents and not _is_open_to_all(path)
+        if misleading or not (beside or f"{path}/".startswith(below)):
             raise ServingError(
                 Code.PERMISSION_DENIED,
-                f"{redact(url)} is not beside a base path given at start. Add its folder to "
-                "--reload_roots, or send the admin token.",
+                f"{redact(url)} is not in a private folder with a base path given at start. "
+                "Add its folder to --reload_roots, or send the admin token.",
             )

@@ -31,7 +31,8 @@ def work_ahead(todo: deque[Call], codec: Codec, servable: Servable, arrived: flo
             # These can neither take long to decode nor expand.
             if call.method == _REST_PREDICT and len(call.body) <= LARGE_BODY:
                 request = codec.decode(_REST_PREDICT, call.body)
-                if not servable.signatures[request.runs[0][0]].writes_state:
+                signature = servable.signatures[request.runs[0][0]]
+                if not (signature.writes_state or signature.open_ended):
                     ahead[call.index] = request, None, 0.0
     if servable.fresh_outputs:
         with suppress(IndexError):  # Another thread has taken the calls back.

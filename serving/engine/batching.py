@@ -1,6 +1,8 @@
 """Joins the tensors of several calls into one run, and splits the outputs again."""
 
-from collections.abc import Iterator, Sequence
+import random
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,21 +11,39 @@ from serving.errors import ServingError, invalid
 from serving.loaders.base import Servable
 from serving.protocol.messages import Batching
 from serving.protocol.predict import Run
-from serving.protocol.signature import Signature, Tensor, Tensors
+from serving.protocol.signature import Independence, Signature, Tensor, Tensors, within_rounding
 
 # A run's place in its group, and the range of its rows.
 Piece = tuple[int, int, int]
-# An output may have as many rows as a batch by chance, and be cut among the wrong callers. So this
-# many of a signature's first rows are also run one by one, and each must give one row.
-PROBED_ROWS = 64
-_MAX_OUTPUT_SETS = 1024
-_NEVER = -1
+# Where the rows are not proven independent, a batch is compared with its callers' own runs: each
+# of the first few whose callers differ, and then a sample.
+FIRST_CHECKS, CHECK_RATE = 8, 1 / 32
+Results = list[Tensors | None]
 
 
 def may_join(signature: Signature) -> bool:
     """A run that writes state could not be repeated alone if its batch failed."""
     shapes = [spec.shape for spec in signature.inputs.values()]
-    return not signature.writes_state and () not in shapes
+    mixes = signature.rows.verdict is Independence.MIXED
+    return not (signature.writes_state or mixes or () in shapes)
+
+
+def fits(signature: Signature, inputs: Tensors) -> bool:
+    """Whether inputs have the shapes that were analysed. A request need not."""
+    ranks = set()
+    for name, tensor in inputs.items():
+        declared = signature.inputs[name].shape
+        if not tensor.size:
+            return False
+        if declared is None:
+            ranks.add(tensor.ndim)
+        elif tensor.shape[1:] != declared[1:] and (
+            tensor.ndim != len(declared)
+            or any(a != b >= 0 for a, b in zip(tensor.shape[1:], declared[1:], strict=True))
+        ):
+            return False
+    proven = signature.rows.ranks
+    return proven is None or (len(ranks) == 1 and ranks <= proven)
 
 
 def count_rows(inputs: Tensors) -> int:
@@ -60,55 +80,114 @@ def _pad(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return padded
 
 
+class _RowsMixed(Exception):
+    pass
+
+
 class Batcher:
     def __init__(self, servable: Servable, max_bytes: int) -> None:
         self._servable, self._max_bytes = servable, max_bytes
-        # By (signature, outputs): how many rows are still to be probed, or _NEVER to join them.
-        self._to_probe: dict[tuple[str, tuple[str, ...]], int] = {}
-        self._joinable = {name: may_join(each) for name, each in servable.signatures.items()}
+        signatures = servable.signatures
+        self._joinable = {name for name, each in signatures.items() if may_join(each)}
+        self._checks_left = {
+            name: FIRST_CHECKS
+            for name, each in signatures.items()
+            if each.rows.verdict is not Independence.PROVEN
+        }
+        self.mixing: set[str] = set()  # The signatures that failed a check.
 
     def group_key(self, run: Run, settings: Batching) -> tuple[int, tuple[Any, ...] | None]:
         """The run's rows, and a key that runs which can be joined share."""
         signature, inputs, outputs = run
-        rows, key = count_rows(inputs), (signature, outputs)
-        if key not in self._to_probe and len(self._to_probe) < _MAX_OUTPUT_SETS:
-            self._to_probe[key] = PROBED_ROWS if self._joinable[signature] else _NEVER
-        if not rows or self._to_probe.get(key, _NEVER) == _NEVER:
+        rows = count_rows(inputs)
+        if not rows or signature not in self._joinable or signature in settings.excluded:
             return 1, None
         if rows > settings.max_rows:
             raise invalid(
                 f"Task size {rows} is larger than maximum input batch size {settings.max_rows}. "
                 "Send fewer rows, or raise max_batch_size."
             )
-        shapes = [t.ndim if settings.pad and t.size else t.shape[1:] for t in inputs.values()]
-        return rows, (key, *shapes)
+        if not fits(self._servable.signatures[signature], inputs):
+            return 1, None
+        shapes = [t.ndim if settings.pad else t.shape[1:] for t in inputs.values()]
+        return rows, (signature, outputs, *shapes)
 
     def run(
-        self, runs: Sequence[Run], sizes: Sequence[int], settings: Batching
-    ) -> tuple[list[Tensors | None], list[tuple[int, int]]]:
-        """The outputs of each run, or None where it must run alone; and the batches' sizes."""
+        self, runs: Sequence[Run], sizes: Sequence[int], settings: Batching, seconds: float
+    ) -> tuple[Results, list[tuple[int, int]]]:
+        """The outputs of each run, or None where it must run alone; and the batches' sizes.
+
+        `seconds` limits each run of a signature that is open-ended.
+        """
         signature, _, outputs = runs[0]
         if len(runs) == 1 and sizes[0] <= settings.run_rows and not settings.allowed_sizes:
             return [None], [(sizes[0], sizes[0])]
         inputs = [run[1] for run in runs]
-        if settings.pad:
-            inputs = self._padded(inputs)
-        parts: list[list[Tensors]] = [[] for _ in runs]
+        if settings.pad and not (inputs := self._padded(inputs)):
+            return [None] * len(runs), []
+        run = partial(self._run, signature, outputs, seconds)
+        left = self._checks_left.get(signature)
+        try:
+            results, batches = self._run_joined(run, inputs, sizes, settings)
+            if left is not None and (left > 0 or random.random() < CHECK_RATE):
+                self._check(run, inputs, results, settings)
+                if all(results) and any(_differ(inputs[0], each) for each in inputs):
+                    self._checks_left[signature] -= 1
+        except _RowsMixed:
+            self._joinable.discard(signature)
+            self.mixing.add(signature)
+        return (results, batches) if signature in self._joinable else ([None] * len(runs), [])
+
+    def _run(
+        self, signature: str, outputs: tuple[str, ...], seconds: float, inputs: Tensors
+    ) -> Tensors | None:
+        servable = self._servable
+        try:
+            if servable.signatures[signature].open_ended:
+                return servable.run_within(seconds, [(signature, inputs, outputs)])[0]
+            return servable.keep(servable.run(signature, inputs, outputs))
+        except ServingError:
+            return None  # Its text may quote any caller's data.
+
+    def _run_joined(
+        self,
+        run: Callable[[Tensors], Tensors | None],
+        inputs: list[Tensors],
+        sizes: Sequence[int],
+        settings: Batching,
+    ) -> tuple[Results, list[tuple[int, int]]]:
+        parts: list[list[Tensors]] = [[] for _ in inputs]
         failed: set[int] = set()
         batches = []
-        for batch in pack(sizes, settings) if inputs else ():
+        for batch in pack(sizes, settings):
             rows = sum([end - start for _, start, end in batch])
             size = next((size for size in settings.allowed_sizes if size >= rows), rows)
             joined = self._join(inputs, batch, size - rows)
-            results = joined and self._run_joined((signature, joined, outputs), rows)
+            results = joined and run(joined)
             if not results:
                 failed.update(place for place, _, _ in batch)
                 continue
+            if count_rows(results) != size:
+                raise _RowsMixed
             batches.append((rows, size))
             at = 0
             for place, start, end in batch:
                 parts[place].append(_rows(results, at, at := at + end - start))
         return [None if i in failed else _rejoin(part) for i, part in enumerate(parts)], batches
+
+    def _check(
+        self,
+        run: Callable[[Tensors], Tensors | None],
+        inputs: list[Tensors],
+        results: Results,
+        settings: Batching,
+    ) -> None:
+        for own, joined in zip(inputs, results, strict=True):
+            if joined:
+                # A model of a fixed batch size is filled up with the caller's own rows.
+                alone = run(own) or self._run_joined(run, [own], [count_rows(own)], settings)[0][0]
+                if not (alone and within_rounding(alone, joined)):
+                    raise _RowsMixed
 
     def _join(self, inputs: list[Tensors], batch: list[Piece], filler_rows: int) -> Tensors | None:
         """None if the filler would take more memory than one request may."""
@@ -135,31 +214,9 @@ class Batcher:
                     each[name] = _pad(each[name], shape)
         return padded
 
-    def _run_joined(self, run: Run, rows: int) -> Tensors | None:
-        """The callers have the first `rows` rows."""
-        key = run[0], run[2]
-        try:
-            results = self._servable.run(*run)
-        except ServingError:
-            return None  # Its text may quote any caller's data.
-        size = count_rows(run[1])
-        probed = min(rows, self._to_probe[key]) if size > 1 else 0
-        if count_rows(results) != size or not all(
-            self._gives_one_row(run, row, results) for row in range(probed)
-        ):
-            self._to_probe[key] = _NEVER
-        if self._to_probe[key] == _NEVER:
-            return None
-        if probed:
-            self._to_probe[key] = max(self._to_probe[key] - probed, 0)
-        return results
 
-    def _gives_one_row(self, run: Run, row: int, joined: Tensors) -> bool:
-        try:
-            alone = self._servable.run(run[0], _rows(run[1], row, row + 1), run[2])
-        except ServingError:
-            return True  # A model of a fixed batch size. Alone, the call would only fail.
-        return all(alone[name].shape == (1, *each.shape[1:]) for name, each in joined.items())
+def _differ(a: Tensors, b: Tensors) -> bool:
+    return not all(np.array_equal(tensor, b[name]) for name, tensor in a.items())
 
 
 def _rows(tensors: Tensors, start: int, end: int) -> Tensors:

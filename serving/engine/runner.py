@@ -16,7 +16,9 @@ from serving.loaders.base import LoadOptions, Servable
 from serving.protocol.messages import (
     JUDGE,
     LOG,
+    MESSAGE_REPLY_BYTES,
     NOT_REPLAYED,
+    NOT_RUN,
     REPLAY,
     TIMED_OUT,
     Batching,
@@ -44,11 +46,13 @@ class Runner:
         self.servable = servable
         self.codec = Codec(name, version, servable.signatures, options)
         self._max_bytes = options.max_tensor_bytes
-        self._batcher = Batcher(servable, self._max_bytes)
+        self.batcher = Batcher(servable, self._max_bytes)
+        self._open_ended = {name for name, each in servable.signatures.items() if each.open_ended}
 
     def answer(self, todo: deque[Call], done: deque[Reply], batching: Batching | None) -> None:
         """Move calls from `todo` to `done`. Another thread may take from both meanwhile."""
         arrived = now = perf_counter()
+        room = MESSAGE_REPLY_BYTES
         while batching and todo:
             self._answer_joined(todo, done, batching, arrived)
         ahead = work_ahead(todo, self.codec, self.servable, arrived) if len(todo) > 1 else {}
@@ -58,25 +62,29 @@ class Runner:
             except IndexError:
                 return
             try:
-                if perf_counter() - arrived > call.seconds_left:
+                if (left := call.seconds_left - (perf_counter() - arrived)) < 0:
                     raise ServingError(Code.DEADLINE_EXCEEDED, TIMED_OUT.decode())
-                if call.index in ahead:
-                    reply = self._finish(call, *ahead.pop(call.index))
+                if room < 0:
+                    reply = Reply(call.index, NOT_RUN, b"")
+                elif call.index in ahead:
+                    reply = self._finish(call, left, *ahead.pop(call.index))
                 else:
                     request = self.codec.decode(call.method, call.body)
                     if call.flags:
                         self._check_replay(call, request)
-                    reply = self._finish(call, request)
+                    reply = self._finish(call, left, request)
             except Exception as error:
                 reply = _failure(call, error)
             started, now = now, perf_counter()
-            reply.work_seconds = now - started
+            reply.work_seconds, room = now - started, room - len(reply.body)
             done.append(reply)
 
-    def run(self, request: Request) -> list[Tensors]:
-        if len(request.runs) == 1:
-            return [self.servable.run(*request.runs[0])]
-        return self.servable.run_together(request.runs)
+    def run(self, request: Request, seconds: float) -> list[Tensors]:
+        """`seconds` limits a run that is open-ended."""
+        runs = request.runs
+        if self._open_ended and not self._open_ended.isdisjoint(run[0] for run in runs):
+            return self.servable.run_within(seconds, runs)
+        return [self.servable.run(*runs[0])] if len(runs) == 1 else self.servable.run_together(runs)
 
     def _check_replay(self, call: Call, request: Request) -> None:
         signatures = self.servable.signatures
@@ -84,7 +92,12 @@ class Runner:
             raise _NotReplayed
 
     def _finish(
-        self, call: Call, request: Request, results: Outcome | None = None, seconds: float = 0
+        self,
+        call: Call,
+        seconds_left: float,
+        request: Request,
+        results: Outcome | None = None,
+        seconds: float = 0,
     ) -> Reply:
         """Runs the model, unless `results` are known already."""
         run, started = request.runs[0], perf_counter()
@@ -92,7 +105,7 @@ class Runner:
             if isinstance(results, Exception):
                 return _failed_run(call, run[0], results, seconds)
             if results is None:
-                results = self.run(request) if request.tasks else [self.servable.run(*run)]
+                results = self.run(request, seconds_left)
                 seconds = perf_counter() - started
             reply = Reply(call.index, 0, self.codec.encode(request, results), run[0], seconds)
             if call.flags or call.method == _MULTI_INFERENCE:
@@ -130,7 +143,7 @@ class Runner:
                 done.extend(Reply(call.index, Code.DEADLINE_EXCEEDED, TIMED_OUT) for call in late)
                 group = [entry for entry in group if waited <= entry[0].seconds_left]
             if group:
-                replies = self._run_group(group, settings)
+                replies = self._run_group(group, settings, arrived)
                 share = (perf_counter() - began) / len(group)
                 for reply, (_, _, rows) in zip(replies, group, strict=True):
                     reply.rows, reply.work_seconds = rows or 1, share
@@ -152,7 +165,7 @@ class Runner:
                 request = self.codec.decode(call.method, call.body)
                 if call.flags:
                     self._check_replay(call, request)
-                rows, key = self._batcher.group_key(request.runs[0], settings)
+                rows, key = self.batcher.group_key(request.runs[0], settings)
             except Exception as error:
                 done.append(_failure(call, error))
                 continue
@@ -164,20 +177,25 @@ class Runner:
                 groups[call.index] = [(call, request, 0)]
         return list(groups.values())
 
-    def _run_group(self, group: _Group, settings: Batching) -> list[Reply]:
+    def _run_group(self, group: _Group, settings: Batching, arrived: float) -> list[Reply]:
         runs, sizes = [request.runs[0] for _, request, _ in group], [rows for _, _, rows in group]
-        if not sizes[0]:
-            return [self._finish(*group[0][:2])]
         started = perf_counter()
+        if not sizes[0]:
+            call, request, _ = group[0]
+            return [self._finish(call, call.seconds_left - (started - arrived), request)]
+        # Half is kept, so that the others can run alone if one caller's rows never end.
+        limit = (min([call.seconds_left for call, _, _ in group]) - (started - arrived)) / 2
         try:
-            results, batches = self._batcher.run(runs, sizes, settings)
+            results, batches = self.batcher.run(runs, sizes, settings, limit)
         except Exception:
             results, batches = [None] * len(group), []  # Each fails or passes alone.
-        seconds = perf_counter() - started
-        replies = [
-            self._finish(call, request, None if outputs is None else [outputs], seconds)
-            for (call, request, _), outputs in zip(group, results, strict=True)
-        ]
+        seconds, replies = perf_counter() - started, []
+        for (call, request, _), outputs in zip(group, results, strict=True):
+            if outputs is None:
+                left = call.seconds_left - (perf_counter() - arrived)
+                replies.append(self._finish(call, left / (1 + (call is not group[-1][0])), request))
+            else:
+                replies.append(self._finish(call, 0, request, [outputs], seconds))
         replies[0].extra = replies[0].extra or Extra()
         replies[0].extra.batches = batches
         return replies

@@ -3,23 +3,23 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from serving.engine.requests import LOGGED_METHODS
 from serving.engine.runner import Runner
-from serving.errors import Code, ServingError, invalid
-from serving.loaders.base import LoadOptions
+from serving.errors import Code, ServingError, describe, invalid, unusable
+from serving.loaders.base import WARMUP_FILE, LoadOptions, Servable
 from serving.protocol import protos, tfrecord
 from serving.protocol.messages import Method
 from serving.protocol.predict import Run
-from serving.protocol.signature import example_tensor
+from serving.protocol.signature import DEFAULT_SIGNATURE, example_tensor
 
-WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 MAX_RECORDS = 1000
 _SAMPLES_PER_SIGNATURE = 4
 _MAX_GENERATED_VALUES = 1 << 25
+MADE_UP_SECONDS = 10.0
+_UNLIMITED = 1e9  # But for --load_timeout_seconds.
 
 
 class WarmupError(ServingError):
@@ -39,18 +39,33 @@ def read_records(data: bytes) -> Iterator[tuple[Method, bytes]]:
 
 
 def warm(runner: Runner, path: Path, options: LoadOptions) -> list[Run]:
-    """Returns a few of the runs that worked."""
-    if not options.warmup:
-        return []
-    if not (path / WARMUP_FILE).exists():
-        return list(_warm_on_generated(runner))
+    """Returns a few of the runs that worked. Raises if the version could never answer."""
+    servable, samples = runner.servable, []
+    _check_problems(servable)
+    if options.warmup and (path / WARMUP_FILE).exists():
+        samples = _replay(runner, path, options)
+    elif options.warmup:
+        samples = list(_warm_on_generated(servable))
+        _check_problems(servable)
+    return samples
+
+
+def _check_problems(servable: Servable) -> None:
+    """An export may have a signature that is not meant to be served, so one alone is no failure."""
+    problems = servable.problems
+    if problems and (DEFAULT_SIGNATURE in problems or len(problems) == len(servable.signatures)):
+        name = DEFAULT_SIGNATURE if DEFAULT_SIGNATURE in problems else min(problems)
+        raise unusable(f"The signature {name} can never run. {problems[name]}")
+
+
+def _replay(runner: Runner, path: Path, options: LoadOptions) -> list[Run]:
     samples: list[Run] = []
     started = time.monotonic()
     try:
         for method, body in read_records((path / WARMUP_FILE).read_bytes()):
             request = runner.codec.decode(method, body)
             for _ in range(options.warmup_iterations):
-                runner.codec.encode(request, runner.run(request))
+                runner.codec.encode(request, runner.run(request, _UNLIMITED))
             for run in request.runs:
                 if sum(sample[0] == run[0] for sample in samples) < _SAMPLES_PER_SIGNATURE:
                     samples.append(run)
@@ -61,14 +76,19 @@ def warm(runner: Runner, path: Path, options: LoadOptions) -> list[Run]:
     return samples
 
 
-def _warm_on_generated(runner: Runner) -> Iterator[Run]:
-    for name, signature in runner.servable.signatures.items():
+def _warm_on_generated(servable: Servable) -> Iterator[Run]:
+    for name, signature in servable.signatures.items():
         specs = signature.inputs
         sizes = [abs(math.prod(spec.shape or ())) for spec in specs.values()]
-        if signature.writes_state or sum(sizes) > _MAX_GENERATED_VALUES:
+        unsuited = any(spec.dtype is None for spec in specs.values()) or name in servable.problems
+        if unsuited or signature.writes_state or sum(sizes) > _MAX_GENERATED_VALUES:
             continue
-        with suppress(Exception):  # A model need not accept inputs that were made up.
-            inputs = {k: signature.defaults.get(k, example_tensor(v)) for k, v in specs.items()}
-            run = name, inputs, tuple(signature.outputs)
-            runner.servable.run(*run)
+        inputs = {k: signature.defaults.get(k, example_tensor(v)) for k, v in specs.items()}
+        run = name, inputs, tuple(signature.outputs)
+        try:
+            servable.run_within(MADE_UP_SECONDS, [run])
+        except Exception as error:
+            if not servable.could_inputs_cause(name, error):
+                servable.problems = {**servable.problems, name: describe(error)}
+        else:
             yield run

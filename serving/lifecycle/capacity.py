@@ -18,6 +18,8 @@ def start(model: Model, instance: Instance, fleet: Fleet, config: ServerConfig, 
     host = fleet.hosts[instance.host or ""]
     if host.spread_gpus and not (model.config.replicas or config.num_replicas):
         host.most_per_node = max(fleet.gpus, default=0) or None  # Ray would crowd the small shares.
+    if any(each.stuck_runs for each in model.serving.values()):
+        host.has_neighbours = False  # At low priority, it would starve beside those runs.
     if model.default in model.serving:
         instance.replicas = max(model.serving[model.default].replicas, 1)
 
@@ -43,7 +45,7 @@ def _lender(model: Model, instance: Instance) -> Instance | None:
         replaced = (
             each.spec.version == instance.spec.version or each.spec.version not in model.aspired
         )
-        if replaced and each.replicas - each.lent > 1 and not each.spec.traits.stateful:
+        if replaced and each.replicas - each.lent > 1 and not each.stateful:
             return each
     return None
 
@@ -73,7 +75,7 @@ def adjust(model: Model, fleet: Fleet, config: ServerConfig, models: int, now: f
             continue
         instance.stale |= bool(host and host.most_per_node and model.config.replicas)
         gpu_share = sum(fleet.gpus) // models if host and host.spread_gpus else 0
-        limits = placement.bounds(instance.spec, model.config, config, gpu_share)
+        limits = placement.bounds(instance, model.config, config, gpu_share)
         if instance.phase is Phase.READY:
             placement.scale(instance, limits, fleet.calls(instance), now)
         else:

@@ -9,7 +9,8 @@ from serving.errors import redact
 from serving.lifecycle import capacity, policy, rollout, routes
 from serving.lifecycle.evidence import Evidence, quantile
 from serving.lifecycle.fleet import Fleet
-from serving.lifecycle.state import Model, Phase, Spec
+from serving.lifecycle.state import Instance, Model, Phase, Spec
+from serving.protocol.signature import Independence, Rows
 
 
 def path(spec: Spec) -> str:
@@ -44,6 +45,12 @@ def warnings(model: Model, fleet: Fleet, now: float) -> Iterator[str]:
     for label, target in targets.items():
         if model.labels.get(label, target) != target:
             yield f"label {label} stays on version {model.labels[label]} until {target} is ready."
+    for version, instance in model.serving.items():
+        if instance.stuck_runs:
+            yield f"version {version} has runs that go on long after their callers have left."
+        for name, each in instance.info.signatures.items() if instance.info else ():
+            if each.problem:
+                yield f"the signature {name} of version {version} can never run. {each.problem}"
     for instance in model.in_phase(Phase.LOADING, Phase.READY):
         if capacity.is_starved(instance, fleet, now):
             asked = fleet.hosts[instance.host or ""].resources.model_dump(exclude_none=True)
@@ -97,6 +104,15 @@ def _total(stages: list[Evidence]) -> dict[str, Any]:
     return _evidence(Evidence.total(stages))
 
 
+def _signatures(instance: Instance) -> dict[str, dict[str, str]]:
+    seen_mixing = Rows(Independence.MIXED, "a batch differed from its calls run alone")
+    views = {}
+    for name, each in instance.info.signatures.items() if instance.info else ():
+        rows = seen_mixing if name in instance.mixing else each.rows
+        views[name] = {"rows": rows.verdict.value, "why": rows.why, "effect": each.effect}
+    return views
+
+
 def _versions(model: Model, fleet: Fleet) -> list[dict[str, Any]]:
     shares = routes.shares(model) or ({} if model.default is None else {model.default: 1.0})
     trial, settings = model.record and model.record.trial, model.config.rollout
@@ -143,6 +159,7 @@ def _versions(model: Model, fleet: Fleet) -> list[dict[str, Any]]:
                 "shared": bool(host and host.shared),
                 "memory_bytes": sum(replica.memory for replica in holders),
                 "note": instance.info.note if instance and instance.info else "",
+                "signatures": _signatures(instance) if instance else {},
             }
         )
     return views

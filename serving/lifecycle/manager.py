@@ -24,11 +24,10 @@ from serving.lifecycle.state import (
     Phase,
     ReplicaReport,
 )
-from serving.lifecycle.table import GatewayReport, Table
+from serving.lifecycle.table import GatewayReport, Stuck, Table
 
 MAX_ENDED = 20
-# With more suspects than this for one crash, only a second crash moves one out.
-FEW_SUSPECTS = 3
+_GATHER_SECONDS = 0.3  # For every gateway to report the calls that one crash took.
 
 
 @dataclass
@@ -108,6 +107,13 @@ class Manager:
             if instance.id in report.loading | report.loaded and instance.began is None:
                 instance.began = now
             instance.info = instance.info or report.infos.get(instance.id)
+            for name in report.mixing.get(instance.id, frozenset()) - instance.mixing:
+                instance.mixing |= {name}
+                text = (
+                    f"a batch of {name} differed from its calls run alone, so they are not joined"
+                )
+                self.journal.say_of_version(instance.spec, text, logging.WARNING)
+                self.touch(model.config.name)
             if instance.id in report.crashed:
                 self._phases(model, now).isolate(instance)
             elif instance.id in report.failures and not self._is_served(instance):
@@ -139,18 +145,38 @@ class Manager:
                     self._phases(model, now).fail(instance, why)
 
     def hear_gateway(self, report: GatewayReport, now: float) -> None:
+        before = self.fleet.gateways.get(report.name)
         self.fleet.gateways[report.name] = now, report
-        if not (report.lost or report.evidence):
+        stuck = {*report.stuck, *(before[1].stuck if before else ())}
+        if not (stuck or report.evidence):
             return
         for model in self.models.values():
-            for instance in list(model.instances.values()):
-                host = self.fleet.hosts.get(instance.host or "")
-                if instance.id in report.lost and host and host.shared:
-                    instance.strikes += 1
-                    if len(report.lost) <= FEW_SUSPECTS or instance.strikes > 1:
-                        self._phases(model, now).isolate(instance)
+            for instance in filter(None, map(model.instances.get, stuck)):
+                heard = [
+                    each.stuck.get(instance.id, Stuck()) for _, each in self.fleet.gateways.values()
+                ]
+                self._phases(model, now).note_stuck_runs(instance, max(heard))
+                self.touch(model.config.name)
             for (instance_id, stage), evidence in report.evidence.items():
                 rollout.add_evidence(model, instance_id, stage, evidence)
+
+    def hear_loss(self, instance_id: str, alone: bool, now: float) -> None:
+        """A replica died during a call to an instance. `alone`: no other call was running."""
+        for host in self.fleet.hosts.values():
+            if host.shared and instance_id in host.specs:
+                model = self.models[host.specs[instance_id].model]
+                if alone:
+                    return self._phases(model, now).isolate(model.instances[instance_id])
+                host.suspects.add(instance_id)
+                host.suspected_at = now
+
+    def _blame(self, now: float) -> None:
+        """A sole suspect moves out. Several are told apart as their calls are retried singly."""
+        for host in list(self.fleet.hosts.values()):
+            if host.suspects and now - host.suspected_at > _GATHER_SECONDS:
+                suspects, host.suspects = host.suspects, set()
+                if len(suspects) == 1:
+                    self.hear_loss(suspects.pop(), True, now)
 
     def _is_served(self, instance: Instance) -> bool:
         return instance.phase is Phase.READY and bool(self.fleet.holders(instance))
@@ -164,6 +190,7 @@ class Manager:
 
     def tick(self, now: float) -> bool:
         """Returns whether the routing table changed."""
+        self._blame(now)
         for host in self.fleet.expire(now):
             self.journal.to_step |= {spec.model for spec in host.specs.values()}
         names = self.journal.to_step | {

@@ -8,7 +8,8 @@ from serving.errors import Code
 from serving.lifecycle import capacity, explain
 from serving.lifecycle.fleet import Fleet
 from serving.lifecycle.journal import Journal
-from serving.lifecycle.state import Failure, Host, Instance, Mishap, Model, Phase, Spec
+from serving.lifecycle.state import Failure, Host, Info, Instance, Mishap, Model, Phase, Spec
+from serving.lifecycle.table import Stuck
 
 MAX_DRAIN_SECONDS = 600.0
 
@@ -35,7 +36,7 @@ class Phases:
         if instance.phase is Phase.LOADING:
             self._watch_load(instance)
         elif instance.phase is Phase.LOADED:
-            if model.listing.checked_at >= instance.since and spec == model.spec(spec.version):
+            if model.listing.checked_at >= instance.since and model.is_current(spec):
                 self._make_ready(instance)
         elif instance.phase is Phase.DRAINING:
             if self.fleet.is_idle(instance) or self.now - instance.since > MAX_DRAIN_SECONDS:
@@ -47,7 +48,12 @@ class Phases:
 
     def _watch_load(self, instance: Instance) -> None:
         spec, info, timeout = instance.spec, instance.info, self.config.load_timeout_seconds
-        if info and capacity.is_warm_enough(self.model, instance, self.fleet, self.now):
+        if info and (problem := self._lost_signature(info)):
+            self.fail(instance, Mishap(Code.FAILED_PRECONDITION, problem))
+        elif info and info.stateful and self.fleet.hosts[instance.host or ""].shared:
+            self.model.isolated.add(spec.version)  # A shared replica may be replaced at any time.
+            self._stop(instance)
+        elif info and capacity.is_warm_enough(self.model, instance, self.fleet, self.now):
             instance.phase, instance.since = Phase.LOADED, self.now
             self.journal.to_scan.add(spec.model)
             text = f"warm after {info.load_seconds + info.warmup_seconds:.1f} s"
@@ -59,6 +65,15 @@ class Phases:
                 recycle(host, self.journal, "a load in it never ended")
             message = f"It was still loading after {timeout:g} s (--load_timeout_seconds)."
             self.fail(instance, Mishap(Code.DEADLINE_EXCEEDED, message))
+
+    def _lost_signature(self, info: Info) -> str:
+        """A signature that can never run must not take over from one that can."""
+        model = self.model
+        serving = model.serving[model.default].info if model.default in model.serving else None
+        for name, old in serving.signatures.items() if serving else ():
+            if name in info.signatures and info.signatures[name].problem and not old.problem:
+                return f"The signature {name} can never run. {info.signatures[name].problem}"
+        return ""
 
     def _make_ready(self, instance: Instance) -> None:
         assert instance.info
@@ -78,7 +93,7 @@ class Phases:
             return
         spec, wait = instance.spec, self.config.load_retry_interval_micros / 1e6
         before = self.model.failures.get(spec.version)
-        count = before.count + 1 if before and before.spec == spec else 1
+        count = before.count + 1 if before and before is self.model.failure(spec.version) else 1
         retry_at = self.now + wait if count <= self.config.max_num_load_retries else None
         failure = Failure(spec, why.code, why.message, count, retry_at, why.warmup_seconds)
         self.model.failures[spec.version] = failure
@@ -95,10 +110,29 @@ class Phases:
             text = "may have crashed a shared replica, and moves to its own"
             self.journal.say_of_version(spec, text, logging.WARNING)
         self.model.isolated.add(spec.version)
-        instance.stale = True
-        if instance.phase in (Phase.LOADING, Phase.LOADED):
+        if instance.phase is Phase.READY:
+            # At once, so that its calls wait for the new process and cannot crash the old again.
+            self.fleet.release(instance)
+            self.fleet.place(instance, False, self.config)
+        elif instance.phase in (Phase.LOADING, Phase.LOADED):
             self._stop(instance)
         self.journal.to_step.add(spec.model)
+
+    def note_stuck_runs(self, instance: Instance, stuck: Stuck) -> None:
+        """Replace a replica that has lost half of its threads, or all if it holds state."""
+        instance.stuck_runs = stuck.runs
+        share = 1.0 if instance.stateful else 0.5
+        if stuck.share < share or instance.stale or instance.phase is not Phase.READY:
+            return
+        text = (
+            f"{stuck.runs} runs have not ended, and cannot be cancelled. Its replicas are replaced"
+        )
+        lost = ", and its state with them" * instance.stateful
+        self.journal.say_of_version(instance.spec, f"{text}{lost}.", logging.ERROR)
+        instance.stale = True
+        if (host := self.fleet.hosts.get(instance.host or "")) and host.shared:
+            self.model.isolated.add(instance.spec.version)
+            recycle(host, self.journal, "it has runs that never end")
 
     def _stop(self, instance: Instance) -> None:
         instance.phase, instance.since = Phase.STOPPING, self.now

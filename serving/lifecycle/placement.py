@@ -22,7 +22,7 @@ def resources(spec: Spec, config: ServerConfig) -> Resources:
 
 def may_share(spec: Spec, model: ModelConfig, config: ServerConfig, crowd: int) -> bool:
     """`crowd` counts the versions of all models."""
-    if spec.traits.stateful or spec.isolation == "dedicated":
+    if spec.traits.stateful is not False or spec.isolation == "dedicated":
         return False
     if spec.isolation == "shared":
         return True
@@ -47,12 +47,16 @@ def dedicated_host(name: str, spec: Spec, config: ServerConfig, gpus: int) -> Ho
     automatic = asked.gpus is None and spec.traits.uses_gpu and bool(gpus or asked.accelerator_type)
     if automatic:
         asked = asked.model_copy(update={"gpus": AUTOMATIC_GPU_SHARE})
-    return Host(name, False, asked, spread_gpus=automatic, stateful=spec.traits.stateful)
+    return Host(
+        name, False, asked, spread_gpus=automatic, stateful=spec.traits.stateful is not False
+    )
 
 
-def bounds(spec: Spec, model: ModelConfig, config: ServerConfig, gpu_share: int) -> Replicas:
+def bounds(
+    instance: Instance, model: ModelConfig, config: ServerConfig, gpu_share: int
+) -> Replicas:
     """`gpu_share` is the GPUs that fall to this model, if it takes them unasked."""
-    if spec.traits.stateful:
+    if instance.stateful:
         # Scaling down would throw state away.
         count = max(model.replicas.min, 1) if model.replicas else 1
     elif model.replicas:

@@ -61,7 +61,7 @@ def rejected(model: Model, record: Record) -> set[int]:
             fingerprint is None
             or not found
             or bool(found.problem)
-            or found.fingerprint == fingerprint
+            or fingerprint in (found.fingerprint, found.format_1_fingerprint)
         )
 
     return {

@@ -50,7 +50,7 @@ def reconcile(model: Model, record: Record, now: float) -> Plan:
         if each.phase is Phase.READY:
             if each is not plan.serving.get(each.spec.version) and each is not plan.candidate:
                 plan.unload.append(each)
-        elif each.spec not in specs and (
+        elif not (each.spec in specs and model.is_current(each.spec)) and (
             not unread or each.spec.base_path != model.config.base_path
         ):
             plan.unload.append(each)
@@ -63,7 +63,8 @@ def reconcile(model: Model, record: Record, now: float) -> Plan:
 
 
 def _is_due(model: Model, spec: Spec, now: float) -> bool:
-    if model.listing.found[spec.version].changing:
+    found = model.listing.found[spec.version]
+    if found.changing or (found.unsettled and model.serving):
         return False
     failure = model.failure(spec.version)
     if failure is None:

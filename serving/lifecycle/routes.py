@@ -18,13 +18,15 @@ def model_routes(model: Model, fleet: Fleet, settings: Settings) -> ModelRoutes:
 
     def route(instance: Instance) -> Route:
         assert instance.info
+        batching = _batching(model, instance.info, settings)
         return Route(
             instance=instance.id,
             version=instance.spec.version,
             host=instance.host,
             replicas=fleet.holders(instance),
             signature_defs=instance.info.signature_defs,
-            batching=_batching(model, instance.info, settings),
+            batching=batching
+            and msgspec.structs.replace(batching, excluded=tuple(instance.mixing)),
             max_concurrency=config.max_concurrency,
         )
 
@@ -94,6 +96,8 @@ def statuses(model: Model) -> tuple[VersionStatus, ...]:
             found[version] = VersionStatus(
                 version, "START", Code.FAILED_PRECONDITION, files.problem
             )
+        elif files and files.unsettled and version not in busy:
+            found[version] = VersionStatus(version, "START", Code.UNAVAILABLE, files.unsettled)
         else:
             found[version] = VersionStatus(version, "LOADING" if version in busy else "START")
     found |= {version: VersionStatus(version, "AVAILABLE") for version in model.serving}

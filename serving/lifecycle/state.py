@@ -10,6 +10,7 @@ from serving.lifecycle.evidence import Evidence
 from serving.lifecycle.record import Record
 from serving.lifecycle.table import Address
 from serving.loaders.base import Inspection, LoadOptions
+from serving.protocol.signature import Rows
 
 
 @dataclass(frozen=True)
@@ -17,11 +18,14 @@ class Found:
     """A version's files, as the last poll saw them."""
 
     folder: str
-    fingerprint: str
+    fingerprint: str  # Of what the files that it uses hold.
     size: int = 0
     changing: bool = False
     problem: str = ""
     traits: Inspection = field(default_factory=Inspection)
+    stamp: str = ""  # Of when they were written.
+    format_1_fingerprint: str = ""
+    unsettled: str = ""  # Why it may not have all arrived.
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,14 @@ class Spec:
     options: LoadOptions
     resources: Resources
     isolation: str | None
+    stamp: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class SignatureInfo:
+    rows: Rows
+    effect: str = ""  # What writes state.
+    problem: str = ""  # Why it can never run.
 
 
 @dataclass(frozen=True)
@@ -59,6 +71,11 @@ class Info:
     load_seconds: float = 0.0
     warmup_seconds: float = 0.0
     note: str = ""
+    signatures: dict[str, SignatureInfo] = field(default_factory=dict)
+
+    @property
+    def stateful(self) -> bool:
+        return any(each.effect for each in self.signatures.values())
 
 
 class Mishap(NamedTuple):
@@ -94,7 +111,15 @@ class Instance:
     lent: int = 0  # Replicas given up to make room for its successor.
     busy_at: float = 0.0  # When it last needed all of `replicas`.
     serial: int = 0  # The first routing table that shows its present state.
-    strikes: int = 0
+    mixing: frozenset[str] = frozenset()  # Signatures whose batches have failed a check.
+    stuck_runs: int = 0
+
+    @property
+    def stateful(self) -> bool:
+        """Until it has loaded, this is assumed where its files leave it open."""
+        if self.info:
+            return bool(self.spec.traits.stateful or self.info.stateful)
+        return self.spec.traits.stateful is not False
 
 
 @dataclass(frozen=True)
@@ -145,12 +170,18 @@ class Model:
             options=self.options,
             resources=config.resources,
             isolation=config.isolation,
+            stamp=found.stamp,
         )
 
     def failure(self, version: int) -> Failure | None:
-        """A failure is forgotten when the files or the settings change."""
+        """A failure is forgotten when the files are written again, or the settings change."""
         failure = self.failures.get(version)
-        return failure if failure and failure.spec == self.spec(version) else None
+        return failure if failure and self.is_current(failure.spec) else None
+
+    def is_current(self, spec: Spec) -> bool:
+        """Whether nothing has been written to a version since `spec` was made."""
+        now = self.spec(spec.version)
+        return now is not None and (now, now.stamp) == (spec, spec.stamp)
 
     def problem(self, version: int) -> str:
         """Why a version cannot serve, if that is known."""
@@ -186,6 +217,8 @@ class Host:
     specs: dict[str, Spec] = field(default_factory=dict)
     replicas: dict[str, HeardReplica] = field(default_factory=dict)
     closed: bool = False  # Takes no more versions.
+    suspects: set[str] = field(default_factory=set)  # Instances that had calls when it died.
+    suspected_at: float = 0.0
     most_loaded: int = 0
     settled_memory: int = 0  # Its memory when it first held that many.
 
@@ -208,6 +241,7 @@ class ReplicaReport:
     loaded: frozenset[str] = frozenset()
     infos: dict[str, Info] = field(default_factory=dict)
     failures: dict[str, Mishap] = field(default_factory=dict)
+    mixing: dict[str, frozenset[str]] = field(default_factory=dict)  # Signatures, by instance.
     crashed: frozenset[str] = frozenset()  # Were loading when this replica's forerunner died.
     memory: int = 0
 

@@ -5,6 +5,7 @@ import math
 import os
 import random
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from serving.config.models import LoggingConfig
 from serving.errors import Code, ServingError, invalid
@@ -108,6 +109,13 @@ def pick(shares: dict[int, float], key: bytes) -> int:
     return min(shares, key=score)
 
 
+class Stuck(NamedTuple):
+    """Runs that go on long after their callers have left."""
+
+    runs: int = 0
+    share: float = 0.0  # Of the worst replica's `max_concurrency`.
+
+
 @dataclass
 class GatewayReport:
     """Counts are those since the last report."""
@@ -120,6 +128,7 @@ class GatewayReport:
     pid: int = field(default_factory=os.getpid)
     load: dict[str, int] = field(default_factory=dict)  # Most calls queued or running, by instance.
     lost: set[str] = field(default_factory=set)  # Instances whose calls died with a replica.
+    stuck: dict[str, Stuck] = field(default_factory=dict)  # By instance.
     traffic: dict[tuple[str, int], Tally] = field(default_factory=dict)
     # By instance and stage.
     evidence: dict[tuple[str, int], Evidence] = field(default_factory=dict)

@@ -1,14 +1,24 @@
 """What a model platform implements. See docs/extending.md."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from serving import plugins
 from serving.protocol.predict import Run
 from serving.protocol.signature import Signature, Tensors, signature_def_map
+
+# A version of any platform may have these.
+WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
+BATCHING_FILE = "batching_params.pbtxt"
+# What desktops, editors and file servers leave in a folder.
+_LITTER = re.compile(
+    r"(^|/)(\.DS_Store|\._[^/]*|Thumbs\.db|desktop\.ini|\.git(keep|ignore)|\.nfs\w+|\.tenserve-\w+"
+    r"|\.[^/]*\.sw[op]|[^/]*~|(__MACOSX|__pycache__|\.ipynb_checkpoints)/.*)$"
+)
 
 
 @dataclass(frozen=True)
@@ -31,14 +41,19 @@ class LoadOptions:
 
 @dataclass(frozen=True)
 class Inspection:
-    stateful: bool = False
+    stateful: bool | None = False  # None leaves it to the loaded signatures.
     uses_gpu: bool = False
+    # The files that a load reads. None is all of them, but for what desktops and editors leave.
+    used: frozenset[str] | None = field(default=None, compare=False)
+    checksummed: frozenset[str] = frozenset()  # Files whose checksums another file holds.
+    has_assets: bool = False  # It has files that would load even if they were cut short.
 
 
 class Servable(ABC):
     """A loaded version. `run` is called from several threads at once."""
 
     signatures: Mapping[str, Signature]
+    problems: Mapping[str, str] = {}  # The signatures that could never run, and why.
     fresh_outputs = False  # No later run writes to an array that `run` has returned.
 
     @abstractmethod
@@ -46,7 +61,19 @@ class Servable(ABC):
         """Compute `outputs`. The inputs are the signature's, in its order, and may be read-only."""
 
     def run_together(self, runs: Sequence[Run]) -> list[Tensors]:
-        return [self.run(*run) for run in runs]
+        return [self.keep(self.run(*run)) for run in runs]
+
+    def run_within(self, seconds: float, runs: Sequence[Run]) -> list[Tensors]:
+        """As `run_together`. A servable that can cancel a run does so after `seconds`."""
+        return self.run_together(runs)
+
+    def keep(self, outputs: Tensors) -> Tensors:
+        """The outputs of a run, safe from the next one."""
+        return outputs if self.fresh_outputs else {k: v.copy() for k, v in outputs.items()}
+
+    def could_inputs_cause(self, signature: str, error: Exception) -> bool:
+        """For a run on made-up inputs that failed: whether real ones might pass."""
+        return not isinstance(error, ImportError | NameError | NotImplementedError)
 
     def signature_defs(self) -> bytes:
         """A serialized SignatureDefMap, for the metadata API."""
@@ -68,6 +95,10 @@ class Loader(Protocol):
 
     def load(self, path: Path, options: LoadOptions) -> Servable:
         """Load from a local folder, which stays in place while the servable lives."""
+
+
+def is_litter(name: str) -> bool:
+    return bool(_LITTER.search(name))
 
 
 def find_loader(platform: str) -> Loader:

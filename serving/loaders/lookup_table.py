@@ -10,6 +10,7 @@ from serving.loaders.base import Inspection, LoadOptions, Servable
 from serving.protocol.signature import (
     DEFAULT_SIGNATURE,
     PROTO_TYPES,
+    PROVEN,
     STRING,
     Signature,
     Tensor,
@@ -26,7 +27,7 @@ class LookupTableLoader:
     ) -> Inspection:
         if not files.get(TABLE_FILE):
             raise unusable(f"{TABLE_FILE} is missing.")
-        return Inspection()
+        return Inspection(used=frozenset([TABLE_FILE]))
 
     def load(self, path: Path, options: LoadOptions) -> Servable:
         with np.load(path / TABLE_FILE) as arrays:
@@ -36,6 +37,8 @@ class LookupTableLoader:
 
 
 class LookupTable(Servable):
+    fresh_outputs = True
+
     def __init__(self, keys: Tensor, values: Tensor) -> None:
         if keys.ndim != 1 or keys.dtype.kind not in "SUiu":
             raise unusable("`keys` must be a list of strings or of integers.")
@@ -52,7 +55,7 @@ class LookupTable(Servable):
             "found": TensorSpec(np.dtype(bool), (-1,)),
         }
         inputs = {"keys": TensorSpec(key_type, (-1,))}
-        self.signatures = {DEFAULT_SIGNATURE: Signature(inputs, outputs)}
+        self.signatures = {DEFAULT_SIGNATURE: Signature(inputs, outputs, rows=PROVEN)}
 
     def run(self, signature: str, inputs: Tensors, outputs: tuple[str, ...]) -> Tensors:
         keys = inputs["keys"]

@@ -14,7 +14,8 @@ from serving.protocol.signature import DEFAULT_SIGNATURE, STRING, Signature, Ten
 
 TFLITE_FILE = "model.tflite"
 # Op codes, from TFLite's schema.
-_ASSIGN_VARIABLE, _RECURRENT = 144, {16, 24, 27, 35, 44, 46, 52}
+_CUSTOM, _ASSIGN_VARIABLE, _RECURRENT = 32, 144, {16, 24, 27, 35, 44, 46, 52}
+_PURE_CUSTOM_OPS = (b"TFLite_Detection_PostProcess", b"ParseExample", b"ParseExampleV2")
 
 
 def _op_codes(content: bytes) -> set[int]:
@@ -26,8 +27,13 @@ def _op_codes(content: bytes) -> set[int]:
     listed = model.Offset(6)
     for index in range(model.VectorLen(listed) if listed else 0):
         op = flatbuffers.Table(content, model.Indirect(model.Vector(listed) + 4 * index))
-        codes.add(max(op.GetSlot(4, 0, kinds.Int8Flags), op.GetSlot(10, 0, kinds.Int32Flags)))
+        if not op.Offset(6) or op.String(op.Pos + op.Offset(6)) not in _PURE_CUSTOM_OPS:
+            codes.add(max(op.GetSlot(4, 0, kinds.Int8Flags), op.GetSlot(10, 0, kinds.Int32Flags)))
     return codes
+
+
+def _effect(ops: set[int]) -> str:
+    return "ASSIGN_VARIABLE" if _ASSIGN_VARIABLE in ops else "a custom op" * (_CUSTOM in ops)
 
 
 class TFLiteLoader:
@@ -36,10 +42,12 @@ class TFLiteLoader:
     ) -> Inspection:
         if not files.get(TFLITE_FILE):
             raise unusable(f"{TFLITE_FILE} is missing.")
-        return Inspection(stateful=_ASSIGN_VARIABLE in _op_codes(read(TFLITE_FILE)))
+        return Inspection(
+            bool(_effect(_op_codes(read(TFLITE_FILE)))), used=frozenset([TFLITE_FILE])
+        )
 
     def load(self, path: Path, options: LoadOptions) -> Servable:
-        from serving.loaders.runtime import Interpreter
+        from serving.loaders.tensorflow.runtime import Interpreter
 
         # From memory: a mapped file that is overwritten in place would crash the process.
         content = (path / TFLITE_FILE).read_bytes()
@@ -60,7 +68,7 @@ class TFLiteServable(Servable):
     def __init__(self, interpreter: Any, ops: set[int]) -> None:
         self._lock = threading.Lock()  # An interpreter runs one call at a time.
         self._interpreter = interpreter
-        writes, self._recurrent = _ASSIGN_VARIABLE in ops, bool(ops & _RECURRENT)
+        effect, self._recurrent = _effect(ops), bool(ops & _RECURRENT)
         self._runners = {
             name: interpreter.get_signature_runner(name)
             for name in interpreter.get_signature_list()
@@ -74,7 +82,9 @@ class TFLiteServable(Servable):
             self._runners[DEFAULT_SIGNATURE] = self._run_unsigned
             sides[DEFAULT_SIGNATURE] = self._sides[0], self._sides[1]
         self.signatures = {
-            name: Signature(_specs(inputs), _specs(outputs), writes_state=writes)
+            name: Signature(
+                _specs(inputs), _specs(outputs), writes_state=bool(effect), effect=effect
+            )
             for name, (inputs, outputs) in sides.items()
         }
 

@@ -18,6 +18,7 @@ class Method(IntEnum):
 
 # Call.flags
 REPLAY = 1  # Ran, or may have run, elsewhere: refuse it if its signature writes state.
+SUSPECT = 8  # Was lost with a replica: run it with no other, and say when it starts.
 JUDGE = 2  # Say whether the outputs are finite.
 LOG = 4  # Return a PredictionLog too.
 
@@ -26,11 +27,14 @@ NOT_RUN = -1  # Send it again.
 NOT_HERE = -2  # This replica does not hold that version: send it to another.
 NOT_REPLAYED = -3
 ABANDONED = -4  # The caller left.
+STARTED = -5  # A suspect is running, and its reply is to come.
 TIMED_OUT = b"The call timed out in the queue."
 
 # A message that is out this long is slow: the gateway opens another lane, and the replica gives
 # back the calls that share it.
 PATIENCE_SECONDS = 0.05
+# Past this size of replies, the rest of a message is given back.
+MESSAGE_REPLY_BYTES = 8 << 20
 
 
 class Batching(msgspec.Struct, frozen=True, array_like=True):
@@ -43,6 +47,7 @@ class Batching(msgspec.Struct, frozen=True, array_like=True):
     max_queued_batches: int
     threads: int
     pool_name: str
+    excluded: tuple[str, ...] = ()  # Signatures that a replica has seen mix rows.
 
 
 class Call(msgspec.Struct, array_like=True, gc=False):

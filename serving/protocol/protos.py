@@ -75,6 +75,7 @@ BundleEntry = _message("tensorflow/core/protobuf/tensor_bundle", "tensorflow.Bun
 BundleHeader = _message("tensorflow/core/protobuf/tensor_bundle", "tensorflow.BundleHeaderProto")
 ConfigProto = _message("tensorflow/core/protobuf/config", "tensorflow.ConfigProto")
 GraphDef = _message("tensorflow/core/framework/graph", "tensorflow.GraphDef")
+OpDef = _message("tensorflow/core/framework/op_def", "tensorflow.OpDef")
 SavedModel = _message("tensorflow/core/protobuf/saved_model", "tensorflow.SavedModel")
 TensorProto = _message("tensorflow/core/framework/tensor", "tensorflow.TensorProto")
 # Reads a request's model_spec, which is field 1 in all but MultiInference, as bytes.

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import cached_property
 from typing import Any
 
@@ -45,6 +46,25 @@ class TensorSpec:
     shape: tuple[int, ...] | None = None  # None for an unknown rank, -1 for an unknown size.
 
 
+class Independence(Enum):
+    PROVEN = "proven"
+    MIXED = "mixes rows"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Whether each output row depends on its own input row alone, so that calls can be joined."""
+
+    verdict: Independence = Independence.UNKNOWN
+    why: str = "its platform does not say"
+    # Where inputs have no declared rank, the ranks for which it is proven. They must share one.
+    ranks: frozenset[int] | None = None
+
+
+PROVEN = Rows(Independence.PROVEN, "")
+
+
 @dataclass(frozen=True)
 class Signature:
     inputs: Mapping[str, TensorSpec]
@@ -52,6 +72,9 @@ class Signature:
     defaults: Mapping[str, Tensor] = field(default_factory=dict)
     method_name: str = "tensorflow/serving/predict"
     writes_state: bool = False
+    effect: str = ""  # The op that writes it, if that is known.
+    rows: Rows = Rows()
+    open_ended: bool = False  # Its run time has no bound, so it runs with a time limit.
 
     @cached_property
     def sole_input(self) -> str:
@@ -92,3 +115,16 @@ def example_tensor(spec: TensorSpec, rows: int = 1) -> Tensor:
     if spec.dtype is not None and is_float(spec.dtype):
         return np.asarray(np.random.default_rng(0).random(shape)).astype(spec.dtype)
     return np.full(shape, b"" if spec.dtype == STRING else 0, spec.dtype)
+
+
+def within_rounding(expected: Tensors, got: Tensors) -> bool:
+    return all(_is_close(tensor, got[name]) for name, tensor in expected.items())
+
+
+def _is_close(expected: Tensor, got: Tensor) -> bool:
+    if expected.shape != got.shape or not is_float(expected.dtype):
+        return bool(np.array_equal(expected, got))
+    tolerance = {2: 1e-2, 4: 1e-4, 8: 1e-10}[expected.dtype.itemsize]
+    expected, got = expected.astype(np.float64), got.astype(np.float64)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return bool(np.allclose(got, expected, rtol=0, atol=tolerance * scale, equal_nan=True))

@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Iterator, Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -17,6 +18,7 @@ MAX_FILES = 100_000
 class File(NamedTuple):
     size: int
     stamp: str  # Changes when the content does: a time or an ETag.
+    changed_at: float = 0.0  # When it was last written, if that is known.
 
 
 class Source(Protocol):
@@ -55,13 +57,20 @@ class LocalSource:
                     yield from self._walk(entry.path, f"{prefix}{entry.name}/")
                 elif entry.is_file():
                     stat = entry.stat()
-                    yield prefix + entry.name, File(stat.st_size, str(stat.st_mtime_ns))
+                    yield (
+                        prefix + entry.name,
+                        File(stat.st_size, str(stat.st_mtime_ns), stat.st_ctime),
+                    )
 
     def read(self, child: str, name: str) -> bytes:
         return (self.root / child / name).read_bytes()
 
     def download(self, child: str, name: str, target: Path) -> None:
         shutil.copyfile(self.root / child / name, target)
+
+    def digest(self, child: str, name: str) -> str:
+        with (self.root / child / name).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class FsspecSource:
@@ -81,7 +90,7 @@ class FsspecSource:
         if not isinstance(found, dict):  # Azure's answer for a blob that is named like a version.
             return {}
         return {
-            path.removeprefix(prefix): File(info["size"], self._stamp(info))
+            path.removeprefix(prefix): File(info["size"], self._stamp(info), _written_at(info))
             for path, info in found.items()
             if path.startswith(prefix) and not path.endswith(("/", "_$folder$"))
         }
@@ -100,13 +109,14 @@ class FsspecSource:
         store.get_file(f"{root}/{child}/{name}", str(target), **options)
 
 
+def _written_at(info: Mapping[str, object]) -> float:
+    times = (info.get(key) for key in ("LastModified", "last_modified", "mtime"))
+    return next((each.timestamp() for each in times if isinstance(each, datetime)), 0.0)
+
+
 def open_source(base_path: str) -> Source:
     kind = scheme(base_path)
     if kind in plugins.installed("tenserve.sources"):
         source: Source = plugins.load("tenserve.sources", kind)(base_path)
         return source
     return FsspecSource(base_path)
-
-
-def fingerprint(files: Mapping[str, File]) -> str:
-    return hashlib.sha256(repr(sorted((k, *v) for k, v in files.items())).encode()).hexdigest()[:20]

@@ -1,51 +1,68 @@
 """A node's downloaded versions. Its replicas share the cache through file locks."""
 
+import errno
 import fcntl
 import hashlib
 import os
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from serving.errors import Code, ServingError, unusable
-from serving.sources.base import File, Source, fingerprint, open_source
+from serving.lifecycle.state import Spec
+from serving.sources import contents
+from serving.sources.base import File, Source, open_source
 from serving.sources.storage import local_path, private_folder
 
 _PARALLEL_DOWNLOADS = 8
 
 
-def _unchanged_files(source: Source, folder: str, expected: str) -> dict[str, File]:
-    files = source.files(folder)
-    if fingerprint(files) != expected:
+def _unchanged_files(source: Source, spec: Spec) -> dict[str, File]:
+    files = source.files(spec.folder)
+    if (
+        contents.stamp(contents.used_files(files, spec.traits)) != spec.stamp
+        and contents.fingerprint(source, spec.folder, files, spec.traits, {}) != spec.fingerprint
+    ):
         raise ServingError(Code.ABORTED, "Its files changed while it was being loaded.")
     return files
 
 
 @contextmanager
-def staged(base_path: str, folder: str, expected: str, cache: Path, limit: int) -> Iterator[Path]:
-    """A local folder that holds the version with the fingerprint `expected`."""
-    source = open_source(base_path)
-    if root := local_path(base_path):
-        if not (root / folder).exists():
+def staged(spec: Spec, cache: Path, limit: int) -> Iterator[Path]:
+    """A local folder that holds the version."""
+    source = open_source(spec.base_path)
+    if root := local_path(spec.base_path):
+        if not (root / spec.folder).exists():
             raise unusable(
-                f"{root / folder} is not on the node {os.uname().nodename}. On a cluster, a base "
-                "path must be an object store, or a mount that every node has."
+                f"{root / spec.folder} is not on the node {os.uname().nodename}. On a cluster, a "
+                "base path must be an object store, or a mount that every node has."
             )
-        _unchanged_files(source, folder, expected)
-        yield root / folder
+        _unchanged_files(source, spec)
+        yield root / spec.folder
         return
-    name = hashlib.sha256(f"{base_path}\n{folder}\n{expected}".encode()).hexdigest()[:32]
-    entry = private_folder(cache) / name
-    with _locked(entry.with_suffix(".lock"), fcntl.LOCK_SH):
-        with _locked(entry.with_suffix(".download"), fcntl.LOCK_EX):
-            if not entry.exists():
-                files = _unchanged_files(source, folder, expected)
-                evict(cache, limit - sum(file.size for file in files.values()))
-                _download(source, folder, files, entry)
-        os.utime(entry)
+    key = f"{spec.base_path}\n{spec.folder}\n{spec.stamp}"
+    entry = private_folder(cache) / hashlib.sha256(key.encode()).hexdigest()[:32]
+    with ExitStack() as locks:
+        try:
+            _fill(entry, source, spec, limit, locks)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            evict(cache, 0)  # The disk is full before the cache is.
+            _fill(entry, source, spec, limit, locks)
         yield entry
+
+
+def _fill(entry: Path, source: Source, spec: Spec, limit: int, locks: ExitStack) -> None:
+    locks.enter_context(_locked(entry.with_suffix(".lock"), fcntl.LOCK_SH))
+    with _locked(entry.with_suffix(".download"), fcntl.LOCK_EX):
+        if not entry.exists():
+            files = _unchanged_files(source, spec)
+            evict(entry.parent, limit - sum(file.size for file in files.values()))
+            _download(source, spec, files, entry)
+    os.utime(entry)
 
 
 @contextmanager
@@ -59,7 +76,7 @@ def _locked(path: Path, how: int) -> Iterator[None]:
                 return
 
 
-def _download(source: Source, folder: str, files: dict[str, File], entry: Path) -> None:
+def _download(source: Source, spec: Spec, files: dict[str, File], entry: Path) -> None:
     partial = entry.with_suffix(".partial")
 
     def fetch(name: str) -> None:
@@ -68,7 +85,7 @@ def _download(source: Source, folder: str, files: dict[str, File], entry: Path) 
         if name not in folders:  # Some stores list a folder as an empty file.
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
             if files[name].size:
-                source.download(folder, name, partial / name)
+                source.download(spec.folder, name, partial / name)
             else:  # It may be the marker of an empty folder, which Azure lists but cannot give.
                 (partial / name).touch()
             if (partial / name).stat().st_size != files[name].size:
@@ -79,7 +96,7 @@ def _download(source: Source, folder: str, files: dict[str, File], entry: Path) 
     pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
     try:
         list(pool.map(fetch, files))
-        _unchanged_files(source, folder, fingerprint(files))
+        _unchanged_files(source, spec)
         partial.rename(entry)
     finally:
         pool.shutdown(cancel_futures=True)

@@ -14,8 +14,9 @@ from fsspec.callbacks import Callback
 
 from serving.errors import Code, ServingError, redact, unusable
 from serving.loaders.base import LoadOptions, find_loader
+from serving.sources.arrival import MANIFEST, UPLOADING, manifest
 from serving.sources.base import LocalSource, open_source
-from serving.sources.scan import UPLOADING, explain_mistake, version_folders
+from serving.sources.scan import explain_mistake, version_folders
 from serving.sources.storage import local_path, open_store
 
 Progress = Callable[[int], object]  # Told of each further number of bytes.
@@ -26,7 +27,7 @@ def check_export(export: Path, platform: str, options: LoadOptions) -> dict[str,
     if not export.is_dir():
         raise unusable(explain_mistake(str(export), ()) or f"{export} is not a folder.")
     source = LocalSource(str(export))
-    sizes = {name: file.size for name, file in source.files(".").items()}
+    sizes = {name: file.size for name, file in source.files(".").items() if name != MANIFEST}
     find_loader(platform).inspect(sizes, partial(source.read, "."), options)
     return sizes
 
@@ -68,6 +69,7 @@ def _publish_locally(
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(export / name, draft / name)
             progress(size)
+        (draft / MANIFEST).write_bytes(manifest(sizes))
         while True:
             try:
                 draft.rename(root / str(number))
@@ -95,6 +97,7 @@ def _upload(
     try:
         for name in sizes:
             store.put_file(str(export / name), f"{root}/{number}/{name}", callback=_Bytes(progress))
+        store.pipe_file(f"{root}/{number}/{MANIFEST}", manifest(sizes))
     except BaseException:
         with suppress(Exception):  # If the store is gone, the marker keeps the rest from loading.
             for name in open_source(base_path).files(str(number)).keys() - {UPLOADING}:

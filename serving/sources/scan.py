@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from serving.errors import ServingError, describe, redact, unusable
 from serving.lifecycle.state import Found, Listing
 from serving.loaders.base import LoadOptions, find_loader
-from serving.loaders.saved_model import KERAS_CURE, KERAS_SUFFIXES
-from serving.sources.base import fingerprint, open_source
+from serving.loaders.tensorflow.saved_model import KERAS_CURE, KERAS_SUFFIXES
+from serving.sources import arrival, contents
+from serving.sources.base import File, Source, open_source
 from serving.sources.storage import reconnect
 
-# `tenserve publish` keeps this in a version until its upload is whole.
-UPLOADING = ".tenserve-uploading"
+_NOT_QUIET = (
+    f"Its assets may still be arriving, so it waits until nothing has changed for "
+    f"{arrival.QUIET_SECONDS:g} s. A rename, or `tenserve publish`, avoids that."
+)
 
 
 def version_folders(children: Iterable[str]) -> dict[int, str]:
@@ -41,11 +44,22 @@ def explain_mistake(base_path: str, children: Collection[str]) -> str | None:
     return None
 
 
+@dataclass
+class _Seen:
+    """What a scanner remembers of one folder."""
+
+    changed_at: float  # When it appeared, or its files last changed. 0 if that was not seen.
+    all_files: str = ""  # Their stamp.
+    digests: contents.Digests = field(default_factory=dict)
+    settled: str = ""  # The last fingerprint that was known to have arrived.
+
+
 class Scanner:
     def __init__(self, base_path: str, platform: str, options: LoadOptions) -> None:
         self._base_path, self._platform, self._options = base_path, platform, options
         self._shown = redact(base_path)
         self.last = Listing()
+        self._seen: dict[str, _Seen] = {}
 
     def scan(
         self, now: float, inspect: Collection[int], *, relist: bool = True, recheck: bool = True
@@ -56,8 +70,10 @@ class Scanner:
         """
         try:
             folders = self._folders() if relist or not self.last.folders else self.last.folders
+            appeared = now if self.last.folders else 0.0
+            self._seen = {n: self._seen.get(n) or _Seen(appeared) for n in folders.values()}
             found = {
-                version: self._inspect(folders[version], self.last.found.get(version), recheck)
+                version: self._inspect(folders[version], self.last.found.get(version), recheck, now)
                 for version in inspect
                 if version in folders
             }
@@ -80,10 +96,10 @@ class Scanner:
             return folders
         raise unusable(explain_mistake(self._shown, children) or problem)
 
-    def _inspect(self, folder: str, before: Found | None, recheck: bool) -> Found:
+    def _inspect(self, folder: str, before: Found | None, recheck: bool, now: float) -> Found:
         if before and before.folder != folder:
             before = None
-        if before and not (recheck or before.problem or before.changing):
+        if before and not (recheck or before.problem or before.changing or before.unsettled):
             return before
         source = open_source(self._base_path)
         try:
@@ -93,20 +109,58 @@ class Scanner:
                 return before  # A failed listing says nothing of the files.
             # One unreadable version must not hide the others.
             return Found(folder, "", problem=f"Cannot list it: {describe(error)}")
-        mark = fingerprint(files)
-        if before and before.fingerprint == mark:
-            return replace(before, changing=False)
-        sizes = {name: file.size for name, file in files.items()}
-        found = Found(folder, mark, sum(sizes.values()), bool(before and not before.problem))
-        if UPLOADING in files:
+        try:
+            return self._examine(source, folder, files, before, now)
+        except Exception as error:
+            self._seen[folder].all_files = ""  # So that it is read again at the next poll.
+            return Found(folder, "", problem=f"Cannot read it: {describe(error)}")
+
+    def _examine(
+        self, source: Source, folder: str, files: dict[str, File], before: Found | None, now: float
+    ) -> Found:
+        seen, stamp = self._seen[folder], contents.stamp(files)
+        if before and before.fingerprint and seen.all_files == stamp:
+            found = replace(before, changing=False)
+        else:
+            found, seen.all_files = self._identify(source, folder, files), stamp
+            if before and before.fingerprint != found.fingerprint:
+                found = replace(found, changing=not before.problem)
+            if before and (before.stamp, before.fingerprint) != (found.stamp, found.fingerprint):
+                seen.changed_at = now
+        if found.problem or not found.traits.has_assets or seen.settled == found.fingerprint:
+            return found
+        used = contents.used_files(files, found.traits)
+        if name := arrival.open_for_writing(source, folder, used):
+            seen.changed_at = now
+            return replace(found, changing=True, unsettled=f"{name} is open for writing.")
+        if not before:  # The files' own times tell how long they have been there.
+            written = [file.changed_at or now for file in used.values()]
+            seen.changed_at = min(max(seen.changed_at, *written), now)
+        if now - seen.changed_at >= arrival.QUIET_SECONDS or arrival.came_whole(
+            source, folder, files, used
+        ):
+            seen.settled = found.fingerprint
+            return replace(found, unsettled="")
+        return replace(found, unsettled=_NOT_QUIET)
+
+    def _identify(self, source: Source, folder: str, files: dict[str, File]) -> Found:
+        found = Found(folder, contents.stamp(files))
+        if arrival.UPLOADING in files:
             return replace(found, problem="Its upload has not finished.")
+        sizes = {name: file.size for name, file in files.items()}
         try:
             read = partial(source.read, folder)
-            return replace(
-                found, traits=find_loader(self._platform).inspect(sizes, read, self._options)
-            )
+            traits = find_loader(self._platform).inspect(sizes, read, self._options)
         except ServingError as error:
             return replace(found, problem=error.message)
-        except Exception as error:
-            # Without a fingerprint, it is read again at the next poll.
-            return Found(folder, "", problem=f"Cannot read it: {describe(error)}")
+        used = contents.used_files(files, traits)
+        return Found(
+            folder=folder,
+            fingerprint=contents.fingerprint(
+                source, folder, files, traits, self._seen[folder].digests
+            ),
+            size=sum(file.size for file in used.values()),
+            traits=traits,
+            stamp=contents.stamp(used),
+            format_1_fingerprint=contents.format_1_fingerprint(files),
+        )

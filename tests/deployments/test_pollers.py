@@ -21,7 +21,7 @@ def test_among_many_models_files_are_read_afresh_after_an_outage(tmp_path):
     base.rename(tmp_path / "away")
     while not told.get(timeout=20).problem:
         pass
-    (tmp_path / "away/1/notes").touch()
+    (tmp_path / "away/1/table.npz").write_bytes(b"other")
     (tmp_path / "away").rename(base)
     assert told.get(timeout=20).found[1].fingerprint != before.found[1].fingerprint
     poller.stop()

@@ -147,6 +147,31 @@ def test_where_a_reload_without_a_token_may_point(path, allowed):
             reload_rules.check_paths(*arguments)
 
 
+def test_a_reload_gains_no_folder_that_others_use(tmp_path):
+    for name, mode in (("open", 0o1777), ("private", 0o755), ("private/tmp", 0o1777)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name).chmod(mode)
+    for at_start, path in (
+        ("/model", "/tmp"),
+        ("file:///model", "/home"),
+        (f"{tmp_path}/open/m", f"{tmp_path}/open/n"),
+        (f"{tmp_path}/private/m", f"{tmp_path}/private/tmp"),
+    ):
+        with pytest.raises(ServingError, match="--reload_roots"):
+            reload_rules.check_paths([ModelConfig(name="n", base_path=path)], [], [at_start], [])
+
+
+@pytest.mark.parametrize(
+    "use",
+    ["? *a30\n: 1", "models: *a30", "models: [{name: *a30}]", "<<: {? *a30 : 1}", "z: &z [*z]"],
+)
+def test_nested_aliases_are_refused_at_once(use):
+    levels = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 31)]
+    text = "\n".join([use] if "&z" in use else ["a0: &a0 [x]", *levels, use])
+    with pytest.raises(ServingError, match=r"line \d+: (its aliases expand|a key must be plain)"):
+        model_file.parse(text.encode(), "a.yaml")
+
+
 def configured(*arguments):
     values, unknown = flags.parse(["--model_base_path=/m", *arguments])
     assert not unknown

@@ -1,4 +1,5 @@
 import json
+import random
 import threading
 import tracemalloc
 from collections import deque
@@ -6,62 +7,71 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
 from deployments.replica.work import give_back
 from serving.config.models import BatchingConfig
-from serving.engine.batching import pack
+from serving.engine.batching import FIRST_CHECKS, pack
 from serving.engine.runner import Runner
-from serving.engine.warmup import WARMUP_FILE, warm
+from serving.engine.warmup import warm
 from serving.errors import Code, invalid
-from serving.loaders.base import LoadOptions, Servable, find_loader
+from serving.loaders.base import WARMUP_FILE, LoadOptions, Servable, find_loader
 from serving.protocol import protos, tfrecord
 from serving.protocol.messages import JUDGE, NOT_REPLAYED, NOT_RUN, REPLAY, Call, Method
 from serving.protocol.signature import Signature, TensorSpec
+from tests.support.engine import answer, batches, export, load, outputs, vector
 
 
 @pytest.fixture(scope="module")
 def runner(exports):
-    def load(*kind):
+    def loaded(*kind):
         servable = find_loader("tensorflow").load(exports.path(*kind), LoadOptions())
         return Runner("m", 1, servable, LoadOptions())
 
-    return load
-
-
-def answer(runner, signature, inputs, batching=None, flags=0, reference=None):
-    bodies = [json.dumps({"signature_name": signature, "inputs": each}).encode() for each in inputs]
-    calls = deque(
-        Call(i, Method.REST_PREDICT, flags, 9, memoryview(b), reference)
-        for i, b in enumerate(bodies)
-    )
-    done = deque()
-    runner.answer(calls, done, None if batching is None else BatchingConfig(**batching).settings())
-    return sorted(done, key=lambda reply: reply.index)
-
-
-def outputs(replies):
-    return [
-        json.loads(reply.body)["outputs"] if not reply.code else reply.code for reply in replies
-    ]
+    return loaded
 
 
 @pytest.mark.parametrize(
-    ("batching", "sizes"),
+    ("batching", "expected"),
     [
-        ({}, [[6], [6, 6], [6, 6, 6]]),
-        ({"max_batch_size": 4}, [[3], [3, 3], [3, 3, 3]]),
-        ({"max_batch_size": 8, "allowed_batch_sizes": [4, 8]}, [[8], [8, 8], [8, 8, 8]]),
-        (
-            {"enable_large_batch_splitting": True, "max_execution_batch_size": 4},
-            [[4], [4, 4], [4, 2, 2]],
-        ),
-        ({"max_batch_size": 2}, [[1], [2, 2], 3]),
+        ({}, [(6, 6)]),
+        ({"max_batch_size": 4}, [(3, 3), (3, 3)]),
+        ({"max_batch_size": 8, "allowed_batch_sizes": [4, 8]}, [(6, 8)]),
+        ({"enable_large_batch_splitting": True, "max_execution_batch_size": 4}, [(4, 4), (2, 2)]),
     ],
 )
-def test_the_model_sees_joined_rows(runner, batching, sizes):
-    assert outputs(answer(runner("tool"), "size", [[0], [0, 0], [0, 0, 0]], batching)) == sizes
+def test_rows_are_joined(runner, batching, expected):
+    replies = answer(runner("affine", 1), "", [[0], [1, 2], [3, 4, 5]], batching)
+    assert (outputs(replies), batches(replies)) == ([[1], [2, 3], [4, 5, 6]], expected)
+
+
+def test_a_request_above_the_batch_size_is_refused(runner):
+    replies = answer(runner("affine", 1), "", [[0], [0, 0, 0]], {"max_batch_size": 2})
+    assert outputs(replies) == [[1], Code.INVALID_ARGUMENT]
+
+
+@pytest.mark.parametrize(
+    ("function", "spec", "inputs", "expected"),
+    [
+        (lambda x: x - tf.reduce_mean(x), None, [[1], [5], [2, 4]], [[0], [0], [-1, 1]]),
+        (
+            lambda x: tf.strings.split(x).flat_values,
+            vector(tf.string),
+            [["a b"], [""]],
+            [["a", "b"], []],
+        ),
+        # Proven for matrices, and sent vectors.
+        (tf.nn.softmax, tf.TensorSpec([None, None], name="x"), [[1], [5]], [[1], [1]]),
+        (tf.nn.softmax, tf.TensorSpec(None, name="x"), [[1], [5]], [[1], [1]]),
+    ],
+)
+@pytest.mark.parametrize("batching", [{}, {"max_batch_size": 4, "allowed_batch_sizes": [4]}])
+def test_rows_that_would_mix_are_never_joined(function, spec, inputs, expected, batching, tmp_path):
+    model = Runner("m", 1, load(export(tmp_path, function, spec))[0], LoadOptions())
+    replies = answer(model, "", inputs, batching)
+    assert (outputs(replies), batches(replies)) == (expected, [])
 
 
 @pytest.mark.parametrize(
@@ -154,12 +164,48 @@ def test_rows_that_add_up_by_chance_are_not_cut_among_callers():
     assert outputs(replies) == [[10], [], [30, 30]]
 
 
-def test_probing_ends():
+def test_checks_thin_out_but_never_end():
+    random.seed(0)
     sizes = []
     model = Functions(same=lambda x: sizes.append(len(x)) or x)
-    for _ in range(3):
-        answer(model.runner, "same", [[1]] * 40, {})
-    assert sizes == [40, *[1] * 40, 40, *[1] * 24, 40]
+    for _ in range(FIRST_CHECKS + 1000):
+        answer(model.runner, "same", [[1], [2]], {})
+    assert sizes[: 3 * FIRST_CHECKS] == [2, 1, 1] * FIRST_CHECKS
+    assert 20 < sizes[3 * FIRST_CHECKS :].count(1) < 120
+
+
+def test_a_model_that_starts_to_mix_late_is_caught_and_stays_unjoined():
+    random.seed(0)
+    model = Functions(f=lambda x: np.minimum(x, 100 / len(x)))
+    for _ in range(100):
+        answer(model.runner, "f", [[1], [2]], {})
+    answers = [outputs(answer(model.runner, "f", [[1], [80]], {})) for _ in range(500)]
+    assert (answers[250:], model.runner.batcher.mixing) == ([[[1], [80]]] * 250, {"f"})
+
+
+@pytest.mark.parametrize(
+    "batching", [{}, {"enable_large_batch_splitting": True, "max_execution_batch_size": 1}]
+)
+def test_values_are_checked_where_rows_are_unknown(batching):
+    model = Functions(centred=lambda x: x - x.mean())
+    for _ in range(2 * FIRST_CHECKS):  # These show nothing, so they do not count.
+        answer(model.runner, "centred", [[1], [1]], {})
+    assert outputs(answer(model.runner, "centred", [[1, 3], [9]], batching)) == [[-1, 1], [0]]
+
+
+def test_a_servable_may_reuse_its_output_buffer():
+    buffer = np.zeros(8, "f")
+
+    def copied(x):
+        buffer[: len(x)] = x
+        return buffer[: len(x)]
+
+    model = Functions(f=copied)
+    for batching in [{}, {"max_batch_size": 2}] * FIRST_CHECKS:
+        assert outputs(answer(model.runner, "f", [[1], [2], [3]], batching)) == [[1], [2], [3]]
+    assert not model.runner.batcher.mixing
+    runs = [("f", {"x": np.float32([n])}, ("y",)) for n in (1, 2)]
+    assert [each["y"] for each in model.run_together(runs)] == [1, 2]
 
 
 def test_a_model_of_a_fixed_batch_size_is_filled_up():

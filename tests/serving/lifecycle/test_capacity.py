@@ -35,9 +35,18 @@ def test_a_shared_replica_that_grew_is_replaced_without_a_gap():
 
 def test_a_version_whose_call_crashed_a_shared_replica_moves_out():
     world = crowd(8)
-    lost = {world.manager.table.models["m3"].versions[1].instance}
-    world.manager.hear_gateway(GatewayReport("gateway", 0, lost=lost), world.now)
-    assert sorted(len(host.specs) for host in world.run().manager.fleet.hosts.values()) == [1, 7]
+    instances = [world.manager.table.models[name].versions[1].instance for name in ("m2", "m3")]
+
+    def sizes():
+        return sorted(len(host.specs) for host in world.run().manager.fleet.hosts.values())
+
+    for instance in instances:
+        world.manager.hear_loss(instance, False, world.now)
+    assert sizes() == [8]
+    world.manager.hear_loss(instances[0], True, world.now)
+    assert sizes() == [1, 7]
+    world.manager.hear_loss(instances[1], False, world.now)
+    assert sizes() == [1, 1, 6]
 
 
 @pytest.mark.parametrize(

@@ -10,30 +10,20 @@ import tensorflow as tf
 
 from serving import machine
 from serving.engine.loading import check_memory
-from serving.engine.runner import Runner
-from serving.engine.warmup import WARMUP_FILE, warm
 from serving.errors import ServingError
-from serving.loaders import freeze
-from serving.loaders.base import LoadOptions, find_loader
-from serving.loaders.session_config import may_want_one_thread, prefers_one_thread, session_config
+from serving.loaders.base import WARMUP_FILE, LoadOptions, find_loader
+from serving.loaders.tensorflow import freeze
+from serving.loaders.tensorflow.session_config import (
+    may_want_one_thread,
+    prefers_one_thread,
+    session_config,
+)
 from serving.priority import at_low_priority, at_normal_priority
 from serving.protocol import protos, tfrecord
 from serving.sources.publish import check_export
 from tests.conformance.make_models import save, signature, spec
+from tests.support.engine import export, load, run, vector
 from tests.support.models import write_table
-
-
-def load(path, platform="tensorflow", **settings):
-    options = LoadOptions(**settings)
-    check_export(path, platform, options)
-    servable = find_loader(platform).load(path, options)
-    return servable, servable.optimize(warm(Runner("m", 1, servable, options), path, options))
-
-
-def run(servable, **inputs):
-    return servable.run(
-        "serving_default", inputs, servable.signatures["serving_default"].output_names
-    )
 
 
 @pytest.fixture
@@ -140,20 +130,24 @@ def test_freezing_keeps_the_results(exports):
     )
 
 
-def test_a_frozen_graph_shares_the_tables(exports):
-    servable, note = load(exports.path("vocabulary"))
-    assert note.startswith("froze 1 ")
-    assert run(servable, x=np.array([b"c", b"?"], object))["y"].tolist() == [20, -10]
-
-
-def test_freezing_falls_back_when_results_differ(exports, monkeypatch):
-    rewrite = freeze.rewrite
-    monkeypatch.setattr(
-        freeze,
-        "rewrite",
-        lambda graph, values: rewrite(graph, {k: np.asarray(v + 1) for k, v in values.items()}),
+def test_a_frozen_graph_shares_the_tables(tmp_path):
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["c"], [2.0]), -1.0)
+    export(
+        tmp_path,
+        lambda x, table, w: table.lookup(x)[:, None] @ w,
+        vector(tf.string),
+        table=table,
+        w=[[10.0]],
     )
-    servable, note = load(exports.path("affine", 1))
+    servable, note = load(tmp_path)
+    assert note.startswith("froze 1 ")
+    assert run(servable, x=np.array([b"c", b"?"], object))["y"].tolist() == [[20], [-10]]
+
+
+def test_freezing_falls_back_when_results_differ(tmp_path, monkeypatch):
+    compute = freeze._compute
+    monkeypatch.setattr(freeze, "_compute", lambda *given: [each + 1 for each in compute(*given)])
+    servable, note = load(export(tmp_path, lambda x, w: x[:, None] @ w, w=[[2.0]]))
     assert "would change" in note
     assert run(servable, x=np.float32([1]))["y"] == 2
 
@@ -224,8 +218,10 @@ def test_two_threads_must_be_clearly_faster():
 
 @pytest.mark.parametrize("one", [True, False])
 def test_either_session_has_the_tables_and_weights(exports, monkeypatch, one):
-    monkeypatch.setattr("serving.loaders.session_servable.TINY_SECONDS", 0)
-    monkeypatch.setattr("serving.loaders.session_servable.prefers_one_thread", lambda *_: one)
+    monkeypatch.setattr("serving.loaders.tensorflow.session_servable.TINY_SECONDS", 0)
+    monkeypatch.setattr(
+        "serving.loaders.tensorflow.session_servable.prefers_one_thread", lambda *_: one
+    )
     servable, _ = load(exports.path("vocabulary"), cpus=2)
     assert run(servable, x=np.array([b"c"], object))["y"] == 20
 

@@ -39,13 +39,15 @@ print(int(tf.constant(1) + 1))
 
 
 def test_an_op_that_only_the_python_api_brings_is_found():
-    code = "from serving.loaders.runtime import has_op; print(has_op('AudioMicrofrontend'))"
+    code = (
+        "from serving.loaders.tensorflow.runtime import has_op; print(has_op('AudioMicrofrontend'))"
+    )
     assert printed(code).stdout == "True\n"
 
 
 def test_device_plugins_get_the_python_api_that_loads_them(tmp_path):
     (tmp_path / "tensorflow-plugins").mkdir()
-    code = "import serving.loaders.runtime; print('tensorflow' in sys.modules)"
+    code = "import serving.loaders.tensorflow.runtime; print('tensorflow' in sys.modules)"
     assert printed(code, PYTHONPATH=str(tmp_path)).stdout == "True\n"
 
 
@@ -64,7 +66,7 @@ except Exception as error:
 
 def test_a_large_model_is_held_once_and_freed_when_dropped(exports):
     code = """
-import serving.loaders.runtime, serving.memory
+import serving.loaders.tensorflow.runtime, serving.memory
 before = psutil.Process().memory_info()
 for _ in range(3):
     servable = load()

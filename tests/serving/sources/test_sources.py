@@ -1,5 +1,8 @@
 import asyncio
+import errno
 import os
+import shutil
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,18 +11,20 @@ import pytest
 from azure.storage.blob import BlobServiceClient
 
 from deployments.gateway.request_log import RequestLog
+from serving.config.models import ModelConfig
 from serving.errors import ServingError
 from serving.lifecycle.record import Record
+from serving.lifecycle.state import Model
 from serving.loaders.base import LoadOptions
 from serving.protocol import tfrecord
-from serving.sources import records, storage
-from serving.sources.base import File, FsspecSource, LocalSource
+from serving.sources import arrival, records, storage
+from serving.sources.base import FsspecSource, LocalSource
 from serving.sources.cache import staged
 from serving.sources.publish import check_export, publish
 from serving.sources.scan import Scanner, version_folders
 from serving.sources.storage import open_store
 from tests.support import stores
-from tests.support.server import REPOSITORY
+from tests.support.server import REPOSITORY, until
 
 
 @pytest.fixture(scope="module")
@@ -76,9 +81,14 @@ def scanner(base):
     return Scanner(base, "tensorflow", LoadOptions())
 
 
+def spec_of(base, version):
+    model = Model(ModelConfig(name="m", base_path=base), LoadOptions())
+    model.listing = scanner(base).scan(0, [version])
+    return model.spec(version)
+
+
 def stage(base, version, cache, limit=1 << 30):
-    found = scanner(base).scan(0, [version]).found[version]
-    return staged(base, found.folder, found.fingerprint, cache, limit)
+    return staged(spec_of(base, version), cache, limit)
 
 
 def test_version_names():
@@ -243,24 +253,109 @@ def test_the_cache_downloads_once_and_evicts_only_what_is_unused(s3, relay, expo
     assert cache.stat().st_mode & 0o777 == 0o700
 
 
-def test_a_remote_name_cannot_leave_the_cache(monkeypatch, tmp_path):
-    from serving.sources.base import fingerprint
-
-    files = {"../../outside": File(0, "")}
-    monkeypatch.setattr(FsspecSource, "files", lambda *_: files)
+def test_a_remote_name_cannot_leave_the_cache(s3, exports, monkeypatch, tmp_path):
+    upload(exports.path("affine", 1), f"{s3}/outside")
+    files = FsspecSource(f"{s3}/outside").files("1")
+    monkeypatch.setattr(
+        FsspecSource, "files", lambda *_: files | {"../../a": files["saved_model.pb"]}
+    )
     with (
         pytest.raises(ServingError, match="outside its version"),
-        staged("memory://m", "1", fingerprint(files), tmp_path / "c", 0),
+        stage(f"{s3}/outside", 1, tmp_path / "c"),
     ):
         pass
 
 
-def test_a_path_that_this_node_cannot_see(tmp_path):
-    with (
-        pytest.raises(ServingError, match="a mount that every node has"),
-        staged(str(tmp_path), "1", "", tmp_path, 0),
-    ):
+def test_a_path_that_this_node_cannot_see(exports, tmp_path):
+    attempt = stage(str(exports.publish(tmp_path / "1", "affine", 1)), 1, tmp_path)
+    shutil.rmtree(tmp_path / "1")
+    with pytest.raises(ServingError, match="a mount that every node has"), attempt:
         pass
+
+
+def test_unused_versions_make_room_on_a_full_disk(s3, exports, tmp_path, monkeypatch):
+    base, download = f"{s3}/full", FsspecSource.download
+    for _ in range(2):
+        upload(exports.path("affine", 1), base)
+    with stage(base, 1, tmp_path / "cache") as unused:
+        pass
+
+    def on_a_small_disk(*arguments):
+        if unused.exists():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        download(*arguments)
+
+    monkeypatch.setattr(FsspecSource, "download", on_a_small_disk)
+    with stage(base, 2, tmp_path / "cache") as path:
+        assert check_export(path, "tensorflow", LoadOptions())
+
+
+def test_only_a_real_change_to_a_used_file_makes_a_new_spec(base, exports, tmp_path):
+    upload(exports.path("vocabulary"), base)
+    before = spec_of(base, 1)
+    for name in ("saved_model.pb", "assets/words.txt", "variables/variables.data-00000-of-00001"):
+        storage.write_atomically(f"{base}/1/{name}", storage.read_small_file(f"{base}/1/{name}"))
+    for name in (".DS_Store", "assets/.DS_Store", "README.md", "variables/.gitkeep"):
+        storage.write_atomically(f"{base}/1/{name}", b"new")
+    assert spec_of(base, 1) == before
+    with staged(before, tmp_path / "cache", 0) as path:  # As a replica that restarts does.
+        assert (path / "saved_model.pb").exists()
+    storage.write_atomically(f"{base}/1/assets/words.txt", b"a\nb\nd\n")
+    assert spec_of(base, 1) != before
+
+
+def test_new_weights_with_the_old_size_and_time_are_seen(exports, tmp_path):
+    watching = scanner(str(exports.publish(tmp_path / "1", "affine", 1)))
+    before = watching.scan(0, [1]).found[1]
+    for path in (tmp_path / "1/variables").iterdir():
+        times = path.stat().st_atime_ns, path.stat().st_mtime_ns
+        shutil.copyfile(exports.path("affine", 2) / "variables" / path.name, path)
+        os.utime(path, ns=times)
+    assert watching.scan(1, [1]).found[1].fingerprint != before.fingerprint
+
+
+def unsettled(watching, later):
+    return watching.scan(time.time() + later, [1]).found[1].unsettled
+
+
+def test_assets_that_are_copied_in_place_must_come_to_rest(exports, tmp_path):
+    shutil.copytree(exports.path("vocabulary"), tmp_path / "1")
+    watching = scanner(str(tmp_path))
+    assert "15 s" in unsettled(watching, 0)
+    with (tmp_path / "1/assets/words.txt").open("a") as file:
+        assert "words.txt is open for writing" in unsettled(watching, 10)
+        assert "open for writing" in unsettled(watching, 100)
+        file.write("d\n")
+    assert [bool(unsettled(watching, at)) for at in (101, 115, 117)] == [True, True, False]
+    (tmp_path / "1/assets/words.txt").touch()
+    assert not unsettled(watching, 118)
+
+
+def test_a_version_without_assets_or_that_was_renamed_need_not_wait(exports, tmp_path):
+    shutil.copytree(exports.path("affine", 1), tmp_path / "plain/1")
+    draft = shutil.copytree(exports.path("vocabulary"), tmp_path / "renamed/draft")
+    until(lambda: time.time() > draft.stat().st_ctime + 0.02)  # The kernel's clock is coarse.
+    draft.rename(tmp_path / "renamed/1")
+    assert not any(unsettled(scanner(str(tmp_path / name)), 0) for name in ("plain", "renamed"))
+
+
+def test_a_published_version_need_not_wait_unless_it_has_changed(base, exports):
+    upload(exports.path("vocabulary"), base)
+    assert not unsettled(scanner(base), 0)
+    storage.write_atomically(f"{base}/1/assets/words.txt", b"a\n")
+    assert unsettled(scanner(base), 0)
+
+
+def test_a_manifest_of_format_1_opens(tmp_path):
+    (tmp_path / "1/assets").mkdir(parents=True)
+    shutil.copy(
+        REPOSITORY / "tests/fixtures/manifest-format-1.json", tmp_path / "1" / arrival.MANIFEST
+    )
+    source, names = LocalSource(str(tmp_path)), ["saved_model.pb", "assets/words.txt"]
+    for size, whole in ((6, True), (5, False)):
+        for name in names:
+            (tmp_path / "1" / name).write_bytes(bytes(size))
+        assert arrival.came_whole(source, "1", source.files("1"), names) == whole
 
 
 def test_a_missing_extra_names_its_install_command(monkeypatch):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from serving.errors import Code, ServingError
-from serving.loaders import runtime
+from serving.loaders.tensorflow import runtime
 
 _PACKAGES = {
     "tensorflow_text": r"TFText>|Sentencepiece|Wordpiece|CaseFold|NormalizeUTF8|RegexSplit|Tokeniz",

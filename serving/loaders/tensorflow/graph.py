@@ -1,7 +1,6 @@
 """Questions about a MetaGraphDef that need no TensorFlow."""
 
-import re
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from serving.errors import ServingError, unusable
@@ -9,14 +8,6 @@ from serving.protocol import protos, tensor_proto
 from serving.protocol.signature import Signature, read_spec
 
 INIT_SIGNATURE = "__saved_model_init_op"
-_WRITES = re.compile(
-    r"Assign.*|(Resource)?((Sparse)?Apply.*|StridedSliceAssign|CountUpTo)|ResourceScatter.*"
-    r"|Scatter(Nd)?(Add|Sub|Update|Mul|Div|Min|Max)|DestroyResourceOp"
-    r"|LookupTable(Insert|Remove|Import).*|InitializeTable.*|Queue(En|De)queue.*"
-    r"|(Ordered)?(Map)?(Stage|Unstage).*|Rng(ReadAnd)?Skip|Stateful(?!Partitioned).*"
-    r"|WriteFile|Save(V2|Slices)?"
-)
-_RANDOM = re.compile(r"Random.*|.*TruncatedNormal|Multinomial|.*CandidateSampler|SampleDist.*")
 _VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
 
 
@@ -24,15 +15,12 @@ def node_name(tensor: str) -> str:
     return tensor.lstrip("^").partition(":")[0]
 
 
-def ancestors(
-    nodes: Mapping[str, Any], roots: Iterable[str], fed: Container[str] = ()
-) -> list[Any]:
-    """The nodes that must run to compute `roots`, when the tensors `fed` are given."""
+def ancestors(nodes: Mapping[str, Any], roots: Iterable[str]) -> list[Any]:
+    """The nodes that must run to compute `roots`."""
     todo, seen = list(roots), {}
     while todo:
-        tensor = todo.pop()
-        name = node_name(tensor)
-        if tensor.removesuffix(":0") not in fed and name not in seen and name in nodes:
+        name = node_name(todo.pop())
+        if name not in seen and name in nodes:
             seen[name] = nodes[name]
             todo += nodes[name].input
     return list(seen.values())
@@ -63,6 +51,9 @@ class Graph:
             for name, definition in self.meta.signature_def.items()
             if not name.startswith("__saved_model_")
         }
+        # By signature and key, a tensor's name. That of a sparse or ragged one is empty.
+        self.feeds = {name: _names(each.inputs) for name, each in self.signatures.items()}
+        self.fetches = {name: _names(each.outputs) for name, each in self.signatures.items()}
 
     @classmethod
     def parse(cls, data: bytes, tags: Iterable[str]) -> "Graph":
@@ -99,21 +90,9 @@ class Graph:
                 return str(self.meta.collection_def[key].node_list.value[0])
         return None
 
-    def reached(self, signature: str) -> list[Any]:
-        """The top-level nodes that a signature runs."""
-        definition = self.signatures[signature]
-        fed = {info.name.removesuffix(":0") for info in definition.inputs.values()}
-        return ancestors(self.nodes, [info.name for info in definition.outputs.values()], fed)
-
     def all_ops(self) -> set[str]:
-        return self._ops(list(self.nodes.values()))
-
-    def ops(self, signature: str) -> set[str]:
-        return self._ops(self.reached(signature))
-
-    def _ops(self, todo: list[Any]) -> set[str]:
-        """Every kind of op that some nodes may run, inside functions too."""
-        ops: set[str] = set()
+        """Every kind of op in the graph, and in the functions that it calls."""
+        ops, todo = set[str](), list(self.nodes.values())
         while todo:
             node = todo.pop()
             for name in {node.op, *_called(node)} - ops:
@@ -131,14 +110,11 @@ class Graph:
                 key: tensor_proto.decode(v, 1 << 31) for key, v in definition.defaults.items()
             },
             method_name=definition.method_name,
-            writes_state=self.writes_state(name),
         )
 
-    def writes_state(self, signature: str) -> bool:
-        return any(map(_WRITES.fullmatch, self.ops(signature)))
 
-    def is_random(self, signature: str) -> bool:
-        return any(map(_RANDOM.fullmatch, self.ops(signature)))
+def _names(infos: Mapping[str, Any]) -> dict[str, str]:
+    return {key: infos[key].name for key in sorted(infos)}
 
 
 def _called(node: Any) -> Iterator[str]:

@@ -30,6 +30,15 @@ def session_config(options: LoadOptions, machine_cpus: int) -> Any:
     return config
 
 
+def add_open_ended_pool(config: Any, machine_cpus: int) -> int:
+    """Give runs with a time limit their own threads, one for each. Returns the pool's index."""
+    pools = config.session_inter_op_thread_pool
+    if not pools:
+        pools.add(num_threads=config.inter_op_parallelism_threads)
+    pools.add(num_threads=max(32, 4 * machine_cpus), global_name="tenserve_open_ended")
+    return len(pools) - 1
+
+
 def may_want_one_thread(options: LoadOptions, machine_cpus: int, size: int) -> bool:
     """Whether a model is worth loading again, to time it with one thread for each op.
 

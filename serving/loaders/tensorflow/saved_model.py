@@ -6,9 +6,9 @@ from pathlib import Path
 from google.protobuf import text_format
 
 from serving.errors import unusable
-from serving.loaders import checkpoint
-from serving.loaders.base import Inspection, LoadOptions, Servable
-from serving.loaders.graph import Graph
+from serving.loaders.base import Inspection, LoadOptions, Servable, is_litter
+from serving.loaders.tensorflow import checkpoint, facts
+from serving.loaders.tensorflow.graph import Graph
 from serving.loaders.tflite import TFLITE_FILE, TFLiteLoader
 from serving.protocol import protos
 
@@ -44,7 +44,7 @@ class SavedModelLoader:
         needed = {f"assets/{name}": 0 for name in sorted(graph.needed_assets())}
         if INDEX in files:
             needed |= checkpoint.shard_sizes(read(INDEX))
-        elif graph.needs_checkpoint() or any(name.startswith("variables/") for name in files):
+        elif graph.needs_checkpoint() or any(n.startswith("variables/variables") for n in files):
             needed[INDEX] = 0
         for name, size in needed.items():
             if name not in files and not any(each.startswith(f"{name}/") for each in files):
@@ -53,12 +53,22 @@ class SavedModelLoader:
                 raise unusable(f"{name} has {files[name]} of its {size} bytes.")
         if not graph.signatures:
             raise unusable("The SavedModel has no signatures. Save it with signatures=....")
-        return Inspection(stateful=any(map(graph.writes_state, graph.signatures)), uses_gpu=True)
+        shards = frozenset(name for name in needed if name.startswith("variables/variables.data"))
+        others = {INDEX, "saved_model.pb", "saved_model.pbtxt"}
+        # An op may read the files beside the asset that it is given.
+        assets = [n for n in files if n.startswith("assets/") and not is_litter(n)]
+        return Inspection(
+            stateful=False if facts.is_surely_stateless(graph) else None,
+            uses_gpu=True,
+            used=frozenset({*needed, *others, *(assets if graph.assets() else ())}),
+            checksummed=shards,
+            has_assets=bool(graph.needed_assets()),
+        )
 
     def load(self, path: Path, options: LoadOptions) -> Servable:
         if options.prefer_tflite and (path / TFLITE_FILE).exists():
             return TFLiteLoader().load(path, options)
-        from serving.loaders.session_servable import SessionServable
+        from serving.loaders.tensorflow.session_servable import SessionServable
 
         files = {child.name: 0 for child in path.iterdir()}
         graph = _read_graph(files, lambda name: (path / name).read_bytes(), options.tags)

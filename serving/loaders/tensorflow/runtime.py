@@ -9,11 +9,13 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module, util
 from pathlib import Path
 from typing import Any
 
 from serving.errors import Code, ServingError
+from serving.loaders.tensorflow.subnormals import CAN_FLUSH, FLUSHING, USUAL, set_mode
 
 # Below this level, a failing op logs the data that it failed on.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -47,14 +49,28 @@ def _without_python_api() -> Iterator[None]:
 
 
 with _without_python_api():
+    from tensorflow.core.framework import kernel_def_pb2
     from tensorflow.core.protobuf import config_pb2, meta_graph_pb2
     from tensorflow.lite.python.interpreter import Interpreter
+    from tensorflow.python.client import device_lib
     from tensorflow.python.client import pywrap_tf_session as c_api
     from tensorflow.python.framework import c_api_util, errors_impl, op_def_registry
     from tensorflow.python.grappler import tf_optimizer
 
-__all__ = ["Interpreter", "OpError", "Session", "has_op", "inline_functions", "python_api"]
+__all__ = ["Interpreter"]
 OpError = errors_impl.OpError
+
+
+op_def = op_def_registry.get
+
+
+@cache
+def kernel_devices(op: str) -> set[str]:
+    """The types of device that have a kernel for an op."""
+    buffer = c_api.TF_GetRegisteredKernelsForOp(op)
+    kernels = kernel_def_pb2.KernelList.FromString(c_api.TF_GetBuffer(buffer)).kernel
+    found = {kernel.device_type for kernel in kernels}
+    return found | {"CPU", "GPU"} if "DEFAULT" in found else found
 
 
 def has_op(name: str) -> bool:
@@ -77,7 +93,8 @@ class Session:
         if settings.intra_op_parallelism_threads == 2:
             # Or every session would use the pool of the first, and none could have one thread.
             os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
-        self._graph = c_api.PyGraph()
+        self._graph, self._settings = c_api.PyGraph(), settings
+        self._operations: dict[str, Any] = {}
         options = c_api.TF_NewSessionOptions(config=settings)
         try:
             self._session = c_api.TF_NewSession(self._graph, options)
@@ -104,16 +121,50 @@ class Session:
     ) -> Callable[[Sequence[Any]], list[Any]]:
         """`inline` runs the ops on the caller's thread, which saves two thread hand-offs."""
         options = config_pb2.CallableOptions(feed=feeds, fetch=fetches, target=targets)
-        options.run_options.inter_op_thread_pool = -1 if inline else 0
+        options.run_options.inter_op_thread_pool = -1 if inline and CAN_FLUSH else 0
         run, session = c_api.TF_SessionRunCallable, self._session
         with c_api_util.tf_buffer(options.SerializeToString()) as buffer:
             handle = c_api.TF_SessionMakeCallable(session, buffer)
 
         def call(values: Sequence[Any]) -> list[Any]:
-            return run(session, handle, values, None)  # type: ignore[no-any-return]
+            set_mode(FLUSHING)
+            try:
+                return run(session, handle, values, None)  # type: ignore[no-any-return]
+            finally:
+                set_mode(USUAL)
 
         _when_freed(call, self._release, handle)  # Which also keeps the session alive.
         return call
+
+    def timed(
+        self, feeds: Sequence[str], fetches: Sequence[str], *, seconds: float, pool: int
+    ) -> Callable[[Sequence[Any]], list[Any]]:
+        """Like `callable`, but cancelled after `seconds`. That takes another thread to run it."""
+        limit = max(round(seconds * 1e3), 1)
+        options = config_pb2.RunOptions(timeout_in_ms=limit, inter_op_thread_pool=pool)
+
+        def call(values: Sequence[Any]) -> list[Any]:
+            fed = dict(zip(map(self._output, feeds), values, strict=True))
+            with c_api_util.tf_buffer(options.SerializeToString()) as buffer:
+                return c_api.TF_SessionRun_wrapper(  # type: ignore[no-any-return]
+                    self._session, buffer, fed, list(map(self._output, fetches)), [], None
+                )
+
+        return call
+
+    def _output(self, tensor: str) -> Any:
+        name, _, index = tensor.partition(":")
+        if name not in self._operations:
+            named = (
+                op for op in self._graph.new_operations() if c_api.TF_OperationName(op) == name
+            )
+            if (found := next(named, None)) is None:
+                raise ServingError(Code.NOT_FOUND, f"The graph has no tensor {tensor}.")
+            self._operations[name] = found
+        return c_api_util.tf_output(self._operations[name], int(index or 0))
+
+    def device_types(self) -> set[str]:
+        return {device.device_type for device in device_lib.list_local_devices(self._settings)}
 
     def _release(self, handle: int) -> None:
         c_api.TF_SessionReleaseCallable(self._session, handle)

@@ -1,0 +1,1 @@
+"""The `tensorflow` platform. Only `runtime` imports TensorFlow."""
