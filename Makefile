@@ -25,6 +25,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: install
 	$(BIN)/python -m benchmarks.servers build/bench $(ARGS)
@@ -36,6 +37,7 @@ soak: install
 fuzz: install
 	$(BIN)/pip install --quiet atheris
 	for target in rest grpc config; do $(BIN)/python -m tests.fuzz $$target -max_total_time=$(or $(SECONDS),180) || exit; done
+	FUZZ_SECONDS=$(or $(SECONDS),180) $(BIN)/pytest -s --timeout=0 tests/serving/gateway/test_access.py -k no_sequence
 
 lock:
 	uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 --no-header --no-annotate -q -o requirements.lock

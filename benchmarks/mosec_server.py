@@ -12,8 +12,8 @@ import numpy as np
 import orjson
 import simdjson
 
+from serving.core.tensors import example_tensor
 from serving.loaders.base import LoadOptions, find_loader
-from serving.protocol.signature import example_tensor
 
 
 class Model(mosec.Worker):

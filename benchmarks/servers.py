@@ -13,7 +13,7 @@ import psutil
 
 from benchmarks import compare, load
 from serving.loaders.base import LoadOptions, find_loader
-from serving.protocol import grpc_predict
+from serving.protocol.tfs import grpc_predict
 
 WORKLOADS = compare.WORKLOADS | {
     name: (name, False, (1, 8)) for name in ("examples", "large-output")

@@ -8,10 +8,10 @@ import numpy as np
 import ray
 
 from deployments import worker
+from serving.core.routes import ModelSpec
+from serving.core.tensors import STRING, Tensor, Tensors
 from serving.errors import Code, ServingError
 from serving.protocol import protos, tensor_proto
-from serving.protocol.addressing import ModelSpec
-from serving.protocol.signature import STRING, Tensor, Tensors
 
 
 class Prediction(NamedTuple):
@@ -56,7 +56,7 @@ class Model:
 
     async def _call(self, request: bytes, timeout: float) -> Any:
         if self._gateway is None:
-            name = await worker.connect(worker.WATCHER, self._app).head_gateway.remote()
+            name = await worker.WatcherClient(self._app)("head_gateway")
             self._gateway = worker.connect(worker.GATEWAY, name)
         return await self._gateway.predict.remote(self._spec, request, timeout)
 

@@ -1,10 +1,13 @@
 """Environment variables, and the private folder, of tenserve's processes."""
 
+import hashlib
 import os
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
-from serving.sources.storage import private_folder
+import serving
+from serving.storage import private_folder
 
 # Set only where tenserve started its own Ray, which listens on loopback alone.
 RUN_FOLDER = "TENSERVE_RUN_FOLDER"
@@ -39,3 +42,12 @@ def node_folder() -> Path:
 
 def token_file(rest_port: int) -> Path:
     return user_folder() / f"admin-token-{rest_port}"
+
+
+def release() -> str:
+    """Differs between any two builds of tenserve, so that an upgrade replaces its processes."""
+    digest = hashlib.sha256()
+    for package in (Path(serving.__file__).parent, Path(__file__).parent):
+        for path in sorted(package.rglob("*.py")):
+            digest.update(path.read_bytes())
+    return f"{version('tenserve')}+{digest.hexdigest()[:8]}"

@@ -1,8 +1,9 @@
 """Every private name of Ray that tenserve uses."""
 
+import inspect
+import pkgutil
 import time
 from typing import Any
-from unittest.mock import patch
 
 import ray
 from ray import serve
@@ -13,8 +14,41 @@ from ray.serve._private import replica
 from ray.serve.context import _get_global_client
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
+from serving.errors import unusable
+
+# Those that the imports above do not check, each with the parameters that it must take.
+_NAMES = {
+    "ray._private.function_manager:make_function_table_key": (),
+    "ray._private.node:Node.start_api_server": (),
+    "ray._private.node:Node.start_log_monitor": (),
+    "ray._private.node:Node.start_monitor": (),
+    "ray._private.worker:_global_node": (),
+    "ray._private.worker:global_worker.original_visible_accelerator_ids": (),
+    "ray.actor:_ActorClassMethodMetadata._cache": (),
+    "ray.experimental.internal_kv:_internal_kv_del": ("del_by_prefix", "namespace"),
+    "ray.experimental.internal_kv:_internal_kv_get": ("namespace",),
+    "ray.experimental.internal_kv:_internal_kv_put": ("namespace",),
+    "ray.serve._private.controller:ServeController.list_deployment_ids": (),
+    "ray.serve._private.long_poll:LongPollHost.remove_keys": (),
+    "ray.serve._private.replica:add_port_to_grpc_server": (),
+    "ray.serve:Deployment.options": ("_internal", "version"),
+    "ray.serve:delete": ("_blocking",),
+    "ray.serve:get_deployment_handle": ("_check_exists", "_record_telemetry"),
+}
 _KV_NAMESPACE = b"tenserve"
 _NEW_REPLICA_SECONDS = 5.0
+
+
+def check() -> None:
+    """Raise if this Ray lacks one of them, which would otherwise show only in some later swap."""
+    for name, parameters in _NAMES.items():
+        try:
+            found = pkgutil.resolve_name(name)
+            if parameters:
+                inspect.signature(found).bind_partial(**dict.fromkeys(parameters))
+        except (ImportError, AttributeError, TypeError) as error:
+            text = f"Ray {ray.__version__} does not have {name} as tenserve needs it."
+            raise unusable(f"{text} Install the Ray that tenserve requires.") from error
 
 
 def kv_get(key: str) -> bytes | None:
@@ -26,8 +60,8 @@ def kv_put(key: str, value: bytes) -> None:
     internal_kv._internal_kv_put(key, value, namespace=_KV_NAMESPACE)
 
 
-def kv_delete(key: str) -> None:
-    internal_kv._internal_kv_del(key, namespace=_KV_NAMESPACE)
+def kv_delete(key: str, by_prefix: bool = False) -> None:
+    internal_kv._internal_kv_del(key, del_by_prefix=by_prefix, namespace=_KV_NAMESPACE)
 
 
 def keep_replicas(deployment: Any) -> Any:
@@ -67,21 +101,14 @@ def init_without_helpers(**options: Any) -> None:
 
     One is the dashboard, which asks cloud metadata addresses who it runs on even when it is off.
     """
-    with (
-        patch.object(node.Node, "start_api_server"),
-        patch.object(node.Node, "start_monitor"),
-        patch.object(node.Node, "start_log_monitor"),
-    ):
-        ray.init(**options)
+    for helper in ("start_api_server", "start_monitor", "start_log_monitor"):
+        setattr(node.Node, helper, lambda *_, **__: None)
+    ray.init(**options)
 
 
 def core_is_alive() -> bool:
     processes = worker._global_node.all_processes
     return all(processes[kind][0].process.poll() is None for kind in ("raylet", "gcs_server"))
-
-
-def controller_pid() -> int:
-    return int(ray.get(_get_global_client()._controller.get_pid.remote()))
 
 
 def bind_handles_to_loopback() -> None:

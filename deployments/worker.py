@@ -1,5 +1,6 @@
 """What the watcher, gateways and replicas share as Serve deployments."""
 
+import asyncio
 import os
 from typing import Any
 
@@ -7,7 +8,8 @@ from ray.serve.handle import DeploymentHandle
 
 from deployments import ray_private
 from deployments.environment import RUN_FOLDER, server_cpus
-from serving import priority
+from serving import logs, priority
+from serving.errors import Code, ServingError
 
 WATCHER, GATEWAY, REPLICA = "Watcher", "Gateway", "Replica"
 OPTIONS: dict[str, Any] = {
@@ -19,7 +21,8 @@ OPTIONS: dict[str, Any] = {
 }
 
 
-def prepare() -> None:
+def prepare(log_format: str = "text") -> None:
+    logs.configure(log_format)
     if RUN_FOLDER in os.environ:
         ray_private.bind_handles_to_loopback()
         priority.move_process(os.getpid(), server_cpus())
@@ -28,3 +31,20 @@ def prepare() -> None:
 def connect(deployment: str, app: str) -> DeploymentHandle[Any]:
     """Does not wait for Serve's controller, which may be away."""
     return ray_private.unchecked_handle(deployment, app)
+
+
+class WatcherClient:
+    """Calls a method of an app's watcher, by its name. Raises only ServingError."""
+
+    def __init__(self, app: str) -> None:
+        self._ask = connect(WATCHER, app).options(method_name="ask")
+
+    async def __call__(self, method: str, *arguments: Any, seconds: float = 30) -> Any:
+        try:
+            answer = await asyncio.wait_for(self._ask.remote(method, *arguments), seconds)
+        except Exception as error:
+            text = "The watcher is away. Try again shortly."
+            raise ServingError(Code.UNAVAILABLE, text) from error
+        if isinstance(answer, ServingError):
+            raise answer
+        return answer

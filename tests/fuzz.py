@@ -10,42 +10,45 @@ import atheris
 
 with atheris.instrument_imports(include=["serving"]):
     from serving.config import model_file, settings
-    from serving.engine.requests import Codec
+    from serving.core.tensors import STRING, Signature, TensorSpec
     from serving.errors import ServingError
     from serving.loaders.base import LoadOptions
-    from serving.protocol import addressing, framing, protos
-    from serving.protocol.messages import Method
-    from serving.protocol.signature import NUMPY_TYPES, STRING, Signature, TensorSpec
+    from serving.protocol import framing, protos
+    from serving.protocol.codec import Served
+    from serving.protocol.signature import NUMPY_TYPES
+    from serving.protocol.tfs import addressing, codecs
 
 SPECS = {"string" if t == STRING else t.name: TensorSpec(t) for t in NUMPY_TYPES.values()}
 SIGNATURES = {name: Signature({"x": spec}, {"x": spec}) for name, spec in SPECS.items()}
 SIGNATURES["serving_default"] = SIGNATURES["float32"]
 SIGNATURES["pair"] = Signature(*[{"a": SPECS["float32"], "b": SPECS["string"]}] * 2)
 SIGNATURES["regress"] = Signature({"inputs": SPECS["string"]}, {"outputs": SPECS["float32"]})
-CODEC = Codec("m", 1, SIGNATURES, LoadOptions(max_tensor_bytes=1 << 16))
+SERVED = Served("m", 1, SIGNATURES, LoadOptions(max_tensor_bytes=1 << 16))
+REST, GRPC = ([codec(SERVED) for codec in kinds] for kinds in (codecs.REST, codecs.GRPC))
 
 
-def echo(method, body):
+def echo(codec, body):
     with suppress(ServingError):
-        request = CODEC.decode(method, memoryview(body))
-        if not request.tasks:
-            CODEC.encode(request, [request.runs[0][1]])
+        request = codec.decode(memoryview(body))
+        if codec.operation == "Predict":
+            codec.encode(request, [request.runs[0][1]])
 
 
 def rest(data):
-    echo(Method.REST_PREDICT, data), echo(Method.REST_PREDICT, data + b" " * 9000)
-    echo(Method.REST_REGRESS, data)
+    for codec in REST:
+        echo(codec, data)
+    echo(REST[0], data + b" " * 9000)
     with suppress(ServingError):
         addressing.parse_url("POST", data)
 
 
 def grpc(data):
-    for method in (Method.PREDICT, Method.REGRESS, Method.MULTI_INFERENCE):
-        echo(method, data)
+    for codec in GRPC:
+        echo(codec, data)
         with suppress(ServingError):
-            addressing.of_request(method, data)
+            codec.find_model(data)
     with suppress(ServingError):
-        framing.decompress(framing.grpc_message(data), b"gzip", 1000)
+        framing.decompress(framing.grpc_message(data, 1 << 20), b"gzip", 1000)
 
 
 def config(data):

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from serving.errors import ServingError
 from tests.support.server import REPOSITORY
 
 
@@ -18,10 +19,6 @@ def importers(package):
     return found
 
 
-def test_serving_never_imports_ray_or_deployments():
-    assert {path.partition("/")[0] for path in importers({"ray", "deployments"})} == {"deployments"}
-
-
 def test_one_loader_module_imports_tensorflow():
     assert importers({"tensorflow", "tensorflow_serving", "keras"}) == {
         "serving/loaders/tensorflow/runtime.py"
@@ -29,7 +26,7 @@ def test_one_loader_module_imports_tensorflow():
 
 
 def test_one_module_imports_the_http_server():
-    assert importers({"ngh2"}) == {"deployments/gateway/http2.py"}
+    assert importers({"ngh2"}) == {"serving/gateway/net/http2.py"}
 
 
 @pytest.mark.parametrize(
@@ -48,3 +45,19 @@ def test_what_a_process_does_not_import(modules, absent):
     assert not absent & set(
         subprocess.check_output([sys.executable, "-c", code], text=True).split()
     )
+
+
+def test_a_module_that_hides_ours_is_named(tmp_path):
+    (tmp_path / "serving.py").touch()
+    command = sys.executable, "-c", "import deployments.app"
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert f"{tmp_path}/serving.py hides tenserve's own" in result.stderr
+
+
+def test_a_ray_that_lacks_a_private_name_is_refused_at_start(monkeypatch):
+    from deployments import ray_private
+
+    ray_private.check()
+    monkeypatch.setattr("ray.serve.delete", lambda name: None)
+    with pytest.raises(ServingError, match=r"ray\.serve:delete"):
+        ray_private.check()

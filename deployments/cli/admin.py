@@ -15,9 +15,9 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from deployments.environment import token_file
-from deployments.logs import printable
 from serving.errors import Code, ServingError, invalid
-from serving.protocol.sample import sample_body
+from serving.logs import printable
+from serving.protocol.tfs.sample import sample_body
 
 _CODES = {400: Code.INVALID_ARGUMENT, 401: Code.UNAUTHENTICATED}
 
@@ -41,7 +41,7 @@ def _client_context(cert_file: Path) -> ssl.SSLContext:
     return context
 
 
-def _send(args: Namespace, path: str, body: bytes | None = None) -> Any:
+def _send(args: Namespace, path: str, body: bytes | None = None, seconds: float = 60) -> Any:
     request = urllib.request.Request(args.url.rstrip("/") + path, body)
     if token := _token(args):
         request.add_unredirected_header("Authorization", f"Bearer {token}")
@@ -51,7 +51,7 @@ def _send(args: Namespace, path: str, body: bytes | None = None) -> Any:
         urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
     )
     try:
-        with direct.open(request, timeout=60) as reply:
+        with direct.open(request, timeout=seconds) as reply:
             return json.load(reply)
     except urllib.error.HTTPError as error:
         is_json = error.headers.get_content_type() == "application/json"
@@ -149,7 +149,7 @@ def history(args: Namespace) -> None:
 
 def _decide(args: Namespace, **fields: object) -> None:
     body = json.dumps(fields | {"reason": args.reason}).encode()
-    _show(args, _send(args, f"{_admin_path(args)}/{args.command}", body))
+    _show(args, _send(args, f"{_admin_path(args)}/{args.command}", body, seconds=3600))
 
 
 def label(args: Namespace) -> None:

@@ -7,48 +7,48 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from deployments.logs import printable
 from serving.config import documents, model_file
 from serving.config.models import ModelConfig
 from serving.config.server import ServerConfig
 from serving.config.settings import read_models, read_settings
-from serving.engine.requests import Codec
-from serving.engine.warmup import MAX_RECORDS
+from serving.core.record import Record
 from serving.errors import ServingError, describe, invalid, redact, unusable
 from serving.lifecycle import explain, policy
-from serving.lifecycle.fleet import Fleet
-from serving.lifecycle.record import FORMAT, Record
-from serving.lifecycle.state import Model
+from serving.lifecycle.state import Desired, Model, Observed, Status
 from serving.loaders.base import WARMUP_FILE, LoadOptions
 from serving.loaders.tensorflow.graph import Graph
+from serving.logs import printable
 from serving.protocol import json_document, tfrecord
-from serving.protocol.messages import Method
+from serving.protocol.codec import Codec, Served
+from serving.protocol.tfs import codecs, prediction_log
+from serving.protocol.tfs.prediction_log import MAX_RECORDS
 from serving.sources import publish as publishing
 from serving.sources.scan import Scanner
-from serving.sources.storage import write_atomically
+from serving.storage import write_atomically
 
 
 def check(args: Namespace) -> int:
     """Exits with 1 if the file is invalid, or a model would have nothing to serve."""
     config = ServerConfig(model_config_file=args.file)
     settings = read_settings(config)
-    served = [_check_model(model, settings.load_options(model)) for model in read_models(config)]
+    wanted = [Desired(each, settings.load_options(each), config) for each in read_models(config)]
+    served = list(map(_check_model, wanted))
     print(f"{sum(served)} of {len(served)} models would be served.")
     return int(not all(served))
 
 
-def _check_model(config: ModelConfig, options: LoadOptions) -> bool:
-    record = Record(FORMAT)
-    model = Model(config, options, record)
-    scanner = Scanner(config.base_path, config.model_platform, options)
-    model.listing = scanner.scan(0, ())
+def _check_model(desired: Desired) -> bool:
+    config, record = desired.config, Record()
+    scanner = Scanner(config.base_path, config.model_platform, desired.options)
+    listing = scanner.scan(0, ())
     while True:  # `latest` looks further down each time it finds a broken version.
-        aspired = policy.aspire(model, record, (), time.time())
-        model.aspired = tuple(sorted(aspired.all() & model.listing.folders.keys(), reverse=True))
-        if model.listing.problem or set(model.aspired) <= model.listing.found.keys():
+        aspired = policy.aspire(Model(desired, Observed(listing=listing)), record, (), time.time())
+        versions = tuple(sorted(aspired.all() & listing.folders.keys(), reverse=True))
+        if listing.problem or set(versions) <= listing.found.keys():
             break
-        model.listing = scanner.scan(0, {*model.aspired, *model.listing.found}, recheck=False)
-    whole = [version for version in model.aspired if model.spec(version)]
+        listing = scanner.scan(0, {*versions, *listing.found}, recheck=False)
+    model = Model(desired, Observed(Status(aspired=versions), listing, record))
+    whole = [version for version in versions if model.spec(version)]
     lines = [f"{config.name}: {redact(config.base_path)} ({config.model_platform})"]
     chosen = config.model_version_policy.model_dump(exclude_none=True) or {"latest": {}}
     for version in whole:
@@ -56,7 +56,7 @@ def _check_model(config: ModelConfig, options: LoadOptions) -> bool:
         lines.append(f"  version {version}: {', '.join(why + explain.reasons(model, version))}")
     if own := config.model_fields_set & model_file.OWN_SETTINGS:
         lines.append(f"  settings: {config.model_dump_json(exclude_unset=True, include=own)}")
-    lines += [f"  warning: {text}" for text in explain.warnings(model, Fleet(""), 0)]
+    lines += [f"  warning: {text}" for text in explain.warnings(model, 0)]
     print(*map(printable, lines), sep="\n")
     return bool(whole)
 
@@ -92,7 +92,7 @@ def warmup(args: Namespace) -> None:
     if (export / WARMUP_FILE).exists() and not args.force:
         raise unusable(f"{export / WARMUP_FILE} exists. Add --force to replace it.")
     graph = Graph.parse((export / "saved_model.pb").read_bytes(), options.tags)
-    codec = Codec("", 0, {name: graph.signature(name) for name in graph.signatures}, options)
+    served = Served("", 0, {name: graph.signature(name) for name in graph.signatures}, options)
     records = []
     for path in map(Path, args.requests):
         data = path.read_bytes()
@@ -103,7 +103,7 @@ def warmup(args: Namespace) -> None:
         )
         for number, body in enumerate(lines, 1):
             try:
-                records += [_record(codec, body)] if body.strip() else []
+                records += [_record(served, body)] if body.strip() else []
             except ServingError as error:
                 raise invalid(f"{path}, request {number}: {error}") from error
     if not 0 < len(records) <= MAX_RECORDS:
@@ -113,12 +113,16 @@ def warmup(args: Namespace) -> None:
     print(f"Wrote {len(records)} requests to {export / WARMUP_FILE}")
 
 
-def _record(codec: Codec, body: bytes) -> bytes:
+def _record(served: Served, body: bytes) -> bytes:
     if "examples" not in json_document.parse(body):
-        request = codec.decode(Method.REST_PREDICT, body)
-    else:
-        try:
-            request = codec.decode(Method.REST_REGRESS, body)
-        except ServingError:
-            request = codec.decode(Method.REST_CLASSIFY, body)
-    return tfrecord.encode(codec.prediction_log(request, None).SerializeToString())
+        return _encode(codecs.RestPredict(served), body)
+    try:
+        return _encode(codecs.RestRegress(served), body)
+    except ServingError:
+        return _encode(codecs.RestClassify(served), body)
+
+
+def _encode(codec: Codec, body: bytes) -> bytes:
+    return tfrecord.encode(
+        prediction_log.write(codec, codec.decode(body), None).SerializeToString()
+    )

@@ -12,8 +12,8 @@ from importlib.metadata import version
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from deployments.logs import printable
 from serving.errors import CANNOT_START, ServingError, invalid
+from serving.logs import printable
 
 
 def tenserve() -> int:

@@ -3,19 +3,18 @@
 import os
 import ssl
 
-from deployments.tls import server_context
-from serving.config.settings import Listener, Settings, read_models
+from serving.config.settings import Secrets, Settings, read_models
 from serving.errors import invalid, unusable
-from serving.lifecycle.fleet import Fleet
-from serving.lifecycle.manager import Manager
+from serving.gateway.net.tls import server_context
+from serving.lifecycle import controller
 from serving.sources.scan import explain_missing, explain_mistake
-from serving.sources.storage import check_installed, local_path
+from serving.storage import check_installed, local_path
 
 
 def check_models(settings: Settings, patient: bool) -> None:
     """Among several models, one bad path is only a warning, which the watcher gives."""
     config, models = settings.config, read_models(settings.config)
-    Manager(settings, Fleet("")).check(models)
+    controller.check(settings, models)
     for model in models:
         check_installed(model.base_path)
     if (
@@ -30,10 +29,10 @@ def check_models(settings: Settings, patient: bool) -> None:
         raise unusable(explain_missing(str(path)))
 
 
-def check_tls(listener: Listener) -> None:
+def check_tls(secrets: Secrets) -> None:
     for flag, tls in (
-        ("ssl_config_file", listener.grpc_tls),
-        ("rest_ssl_config_file", listener.rest_tls),
+        ("ssl_config_file", secrets.grpc_tls),
+        ("rest_ssl_config_file", secrets.rest_tls),
     ):
         try:
             server_context(tls, "h2")

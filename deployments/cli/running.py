@@ -14,9 +14,9 @@ from ray import serve
 from deployments import ray_private, worker
 from deployments.app import application
 from deployments.cli import embedded
-from deployments.logs import logger
 from serving.config.settings import Settings
-from serving.errors import unusable
+from serving.errors import ServingError, unusable
+from serving.logs import logger
 
 APP = "tenserve"
 _TRIM_SECONDS = 30.0
@@ -25,13 +25,14 @@ _TRIM_SECONDS = 30.0
 def run(
     settings: Settings,
     folder: Path,
-    token: str,
+    token_digest: bytes,
     started: threading.Event,
     stop: threading.Event,
     end: Callable[..., None],
 ) -> None:
     """Sets `started` once there is something to stop with care, and returns after `stop`."""
     config = settings.config
+    ray_private.check()
     if config.ray_address:
         ray.init(address=config.ray_address, log_to_driver=False)
         if APP in serve.status().applications:
@@ -49,7 +50,11 @@ def run(
         threading.Thread(target=_look_after_ray, args=(folder, end), daemon=True).start()
     serve.start(proxy_location="Disabled")
     ray_private.run_apps(
-        [serve.RunTarget(application(config, token), APP, None, worker.OPTIONS["logging_config"])]
+        [
+            serve.RunTarget(
+                application(config, token_digest), APP, None, worker.OPTIONS["logging_config"]
+            )
+        ]
     )
     try:
         asyncio.new_event_loop().run_until_complete(_follow(settings, started, stop))
@@ -75,19 +80,18 @@ def _look_after_ray(folder: Path, end: Callable[..., None]) -> None:
 
 async def _follow(settings: Settings, started: threading.Event, stop: threading.Event) -> None:
     config, listening, awaited = settings.config, False, None
-    watcher = worker.connect(worker.WATCHER, APP)
+    watcher = worker.WatcherClient(APP)
     if config.ray_address:
         started.set()
     else:
-        loop = asyncio.get_running_loop()
-        loop.run_in_executor(None, stop.wait).add_done_callback(lambda _: watcher.stop.remote())
+        stopping = asyncio.create_task(_pass_on(stop, watcher))
+        stopping.add_done_callback(asyncio.Task.exception)
     while not (stop.is_set() and config.ray_address):
         try:
             if stop.is_set():
-                await asyncio.wait_for(watcher.stop.remote(), 5)  # The first may have been lost.
-            asked = watcher.progress.remote(listening)
-            lines, gateway, waiting, saved = await asyncio.wait_for(asked, 5)
-        except Exception:
+                await watcher("stop", seconds=5)  # The first may have been lost.
+            lines, gateway, waiting, saved = await watcher("progress", listening, seconds=5)
+        except ServingError:
             _check_deployed()
             continue
         for line in lines:
@@ -108,6 +112,11 @@ async def _follow(settings: Settings, started: threading.Event, stop: threading.
             return
 
 
+async def _pass_on(stop: threading.Event, watcher: worker.WatcherClient) -> None:
+    await asyncio.to_thread(stop.wait)
+    await watcher("stop", seconds=5)
+
+
 def _check_deployed() -> None:
     app = serve.status().applications.get(APP)
     if app is None:
@@ -118,12 +127,12 @@ def _check_deployed() -> None:
 
 
 def _announce(settings: Settings) -> None:
-    config, listener = settings.config, settings.listener
+    config, secrets = settings.config, settings.secrets
     host = f"[{config.host}]" if ":" in config.host else config.host
     if config.rest_api_port:
-        root = f"http{'s' * bool(listener.rest_tls)}://{host}:{config.rest_api_port}"
+        root = f"http{'s' * bool(secrets.rest_tls)}://{host}:{config.rest_api_port}"
         logger.info("REST at %s/v1/models/NAME, and a status page at %s/ui", root, root)
     if config.port:
-        logger.info("gRPC at %s:%d%s", host, config.port, " with TLS" * bool(listener.grpc_tls))
+        logger.info("gRPC at %s:%d%s", host, config.port, " with TLS" * bool(secrets.grpc_tls))
     if config.grpc_socket_path:
         logger.info("gRPC at unix:%s", config.grpc_socket_path)

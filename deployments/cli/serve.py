@@ -10,14 +10,16 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from deployments import environment, logs, ports
+from deployments import environment
 from deployments.cli import embedded
 from deployments.cli.preflight import check_models, check_tls
 from deployments.cli.supervise import Parent, supervise
-from deployments.logs import logger
+from serving import logs
 from serving.config.server import ServerConfig
-from serving.config.settings import read_settings
+from serving.config.settings import Listener, digest, read_settings
 from serving.errors import CANNOT_START, ServingError, describe
+from serving.gateway.net import listeners
+from serving.logs import logger
 
 
 def serve(config: ServerConfig, patient: bool, warnings: list[str]) -> int:
@@ -26,7 +28,7 @@ def serve(config: ServerConfig, patient: bool, warnings: list[str]) -> int:
     for warning in warnings:
         logger.warning("%s", warning)
     if not config.ray_address:
-        for listening in ports.bind_all(config).values():
+        for listening in listeners.bind_all(Listener.of(config)).values():
             listening.close()
     folder = Path(tempfile.mkdtemp(prefix="", dir=environment.user_folder()))
     leftovers, token = [folder], ""
@@ -73,13 +75,13 @@ def _run(
     try:
         # Here, and not before the fork, because reading a URL starts threads.
         settings = read_settings(config)
-        check_tls(settings.listener)
+        check_tls(settings.secrets)
         check_models(settings, patient)
         logger.info("Joining Ray" if config.ray_address else "Starting Ray")
         embedded.prepare_environment(folder, not config.ray_address)
         from deployments.cli import running  # Imports Ray, which reads the environment.
 
-        running.run(settings, folder, token, started, stop, end)
+        running.run(settings, folder, digest(token.encode()) if token else b"", started, stop, end)
         logger.info("Stopped")
     except ServingError as error:
         end(CANNOT_START, error.message)

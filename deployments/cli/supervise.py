@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from deployments.logs import logger
 from serving.errors import CANNOT_START
+from serving.logs import logger
 
 _PR_SET_CHILD_SUBREAPER = 36
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from serving import plugins
 from serving.config.base import Section
-from serving.protocol.messages import Batching
+from serving.core.calls import Batching
 
 
 def _printable(text: str) -> str:
@@ -146,10 +146,6 @@ class Resources(Section):
     memory: int | None = Field(None, gt=0)
     accelerator_type: str | None = None
 
-    @property
-    def reserves(self) -> bool:
-        return bool(self.cpus or self.gpus or self.memory or self.accelerator_type)
-
     @field_validator("gpus")
     @classmethod
     def _whole_or_fraction(cls, value: float | None) -> float | None:
@@ -163,16 +159,26 @@ class Shadow(Section):
     rate: Share = 0.1
 
 
+EVERY_OUTPUT = "*"
+
+
 class Rollout(Section):
     steps: tuple[Annotated[float, Field(gt=0, le=100)], ...] = (5, 25, 50)
     step_seconds: float = Field(60, ge=0)
     min_requests: int = Field(200, ge=1)
     shadow_rate: float = Field(0.25, gt=0, le=1)
     max_slowdown: float = Field(1.5, ge=1)
-    max_difference: float | None = Field(None, ge=0)
-    max_mean_difference: float | None = Field(None, ge=0)
-    min_top1_agreement: Share | None = None
+    # Each is one bound for all outputs, or a bound for each output that it names.
+    max_difference: dict[str, Annotated[float, Field(ge=0)]] = {}
+    max_mean_difference: dict[str, Annotated[float, Field(ge=0)]] = {}
+    min_top1_agreement: dict[str, Share] = {}
+    score_threshold: float = 0.5
     keep_previous_seconds: float = Field(600, ge=0)
+
+    @field_validator("max_difference", "max_mean_difference", "min_top1_agreement", mode="before")
+    @classmethod
+    def _for_all_outputs(cls, bound: Any) -> Any:
+        return {} if bound is None else bound if isinstance(bound, dict) else {EVERY_OUTPUT: bound}
 
     @field_validator("steps")
     @classmethod

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from serving.config.models import ModelConfig
 from serving.errors import Code, ServingError, redact
-from serving.sources.storage import local_path
+from serving.storage import local_path
 
 
 def _canonical(url: str) -> str:

@@ -72,6 +72,9 @@ class ServerConfig(Section):
     )
     rest_api_timeout_in_ms: int = flag(30_000, "Deadline of a REST call. 0 or less is none.")
     rest_api_enable_cors_support: bool = flag(False, "Let pages of any origin call `/v1/`.")
+    allowed_hosts: Words = flag(
+        (), "Other names by which browsers may reach a REST port on loopback, as through a proxy."
+    )
     wait_for_models: bool = flag(
         False, "Open the ports only when every model has a version available."
     )
@@ -100,7 +103,7 @@ class ServerConfig(Section):
     max_queued_bytes: int = flag(
         1024 * MIB, "Bytes that may wait for one version at one gateway.", gt=0
     )
-    idle_timeout_seconds: float = flag(120, "Idle connections are closed after this.", gt=0)
+    idle_timeout_seconds: float = flag(650, "Idle connections are closed after this.", gt=0)
     read_timeout_seconds: float = flag(30, "A request that stalls this long is dropped.", gt=0)
     shutdown_timeout_seconds: float = flag(
         25, "How long accepted calls get to finish at shutdown.", ge=0

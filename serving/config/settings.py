@@ -1,8 +1,9 @@
 """A ServerConfig with the files that its flags name read in."""
 
+import hashlib
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError
@@ -10,10 +11,10 @@ from google.protobuf.message import DecodeError
 from serving.config import documents, model_file
 from serving.config.models import BatchingConfig, ModelConfig
 from serving.config.server import ServerConfig
+from serving.core.specs import LoadOptions
 from serving.errors import ServingError, describe, invalid, redact
-from serving.loaders.base import LoadOptions
 from serving.protocol import protos
-from serving.sources.storage import read_small_file
+from serving.storage import read_small_file
 
 T = TypeVar("T")
 METRICS_PATH = "/monitoring/prometheus/metrics"
@@ -38,42 +39,54 @@ class Tls:
 
 
 @dataclass(frozen=True)
-class Listener:
-    """What a gateway needs. A change here replaces the gateways."""
+class Secrets:
+    """These stay in memory, and go from the watcher to a gateway in a call."""
 
-    config: ServerConfig  # With the defaults in the fields that a gateway does not read.
     grpc_tls: Tls | None = None
     rest_tls: Tls | None = None
-    api_keys: tuple[str, ...] = ()
-    admin_token: str = ""
+    api_keys: frozenset[bytes] = frozenset()  # Digests.
+    admin_token: bytes = b""  # A digest.
+
+
+@dataclass(frozen=True)
+class Listener:
+    """A gateway's settings. A change here, or in the secrets, replaces the gateways."""
+
+    host: str
+    port: int
+    rest_api_port: int
+    grpc_socket_path: str
+    rest_api_timeout_in_ms: int
+    rest_api_enable_cors_support: bool
+    allowed_hosts: tuple[str, ...]
+    wait_for_models: bool
+    max_request_bytes: int
+    access_log: bool
+    max_queued_requests: int
+    max_queued_bytes: int
+    idle_timeout_seconds: float
+    read_timeout_seconds: float
+    shutdown_timeout_seconds: float
+    local_lane: bool
+    admin_token_file: str
     metrics_path: str = METRICS_PATH
     channel: dict[str, int] = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, config: ServerConfig, **others: Any) -> "Listener":
+        flags = {each.name for each in fields(cls)} & ServerConfig.model_fields.keys()
+        return cls(**{name: getattr(config, name) for name in flags}, **others)
 
-_LISTENER_FIELDS = (
-    "host",
-    "port",
-    "rest_api_port",
-    "grpc_socket_path",
-    "rest_api_timeout_in_ms",
-    "rest_api_enable_cors_support",
-    "wait_for_models",
-    "max_request_bytes",
-    "access_log",
-    "max_queued_requests",
-    "max_queued_bytes",
-    "idle_timeout_seconds",
-    "read_timeout_seconds",
-    "shutdown_timeout_seconds",
-    "local_lane",
-    "admin_token_file",
-)
+
+def digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()
 
 
 @dataclass(frozen=True)
 class Settings:
     config: ServerConfig
     listener: Listener
+    secrets: Secrets = field(default_factory=Secrets, repr=False)
     load: LoadOptions = field(default_factory=LoadOptions)
     batching: BatchingConfig = field(default_factory=BatchingConfig)
     notes: tuple[str, ...] = ()
@@ -130,9 +143,9 @@ def _tls(data: bytes) -> Tls:
     return tls
 
 
-def _keys(data: bytes) -> tuple[str, ...]:
+def _keys(data: bytes) -> list[bytes]:
     lines = map(str.strip, documents.decode(data).splitlines())
-    keys = tuple(line for line in lines if line and not line.startswith("#"))
+    keys = [digest(line.encode()) for line in lines if line and not line.startswith("#")]
     if not keys:
         raise invalid("It holds no key.")
     return keys
@@ -182,23 +195,21 @@ def _channel(config: ServerConfig, notes: list[str]) -> dict[str, int]:
     return channel
 
 
-def read_settings(config: ServerConfig, admin_token: str = "") -> Settings:
-    """`admin_token` serves where no file gives one."""
+def read_settings(config: ServerConfig, admin_token: bytes = b"") -> Settings:
+    """`admin_token` is the digest of the one that serves where no file gives one."""
     notes = config.notes()
-    listener = Listener(
-        config=ServerConfig(
-            models=(), **{name: getattr(config, name) for name in _LISTENER_FIELDS}
-        ),
-        grpc_tls=_from_file(config, "ssl_config_file", _tls, None),
-        rest_tls=_from_file(config, "rest_ssl_config_file", _tls, None),
-        api_keys=_from_file(config, "api_keys_file", _keys, ()),
-        admin_token=_from_file(
-            config, "admin_token_file", lambda data: _keys(data)[0], admin_token
-        ),
+    listener = Listener.of(
+        config,
         metrics_path=_from_file(config, "monitoring_config_file", _metrics_path, METRICS_PATH),
         channel=_channel(config, notes),
     )
-    if listener.grpc_tls and config.rest_api_port and not listener.rest_tls:
+    secrets = Secrets(
+        grpc_tls=_from_file(config, "ssl_config_file", _tls, None),
+        rest_tls=_from_file(config, "rest_ssl_config_file", _tls, None),
+        api_keys=frozenset(_from_file(config, "api_keys_file", _keys, list[bytes]())),
+        admin_token=_from_file(config, "admin_token_file", _keys, [admin_token])[0],
+    )
+    if secrets.grpc_tls and config.rest_api_port and not secrets.rest_tls:
         notes.append("--ssl_config_file covers gRPC alone. For REST, add --rest_ssl_config_file.")
     load = LoadOptions(
         tags=config.saved_model_tags,
@@ -213,4 +224,4 @@ def read_settings(config: ServerConfig, admin_token: str = "") -> Settings:
         max_tensor_bytes=config.max_tensor_bytes,
     )
     batching = _from_file(config, "batching_parameters_file", parse_batching, BatchingConfig())
-    return Settings(config, listener, load, batching, tuple(notes))
+    return Settings(config, listener, secrets, load, batching, tuple(notes))

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from serving.core.calls import Batching
+from serving.core.tensors import Independence, Run, Signature, Tensor, Tensors, within_rounding
 from serving.errors import ServingError, invalid
 from serving.loaders.base import Servable
-from serving.protocol.messages import Batching
-from serving.protocol.predict import Run
-from serving.protocol.signature import Independence, Signature, Tensor, Tensors, within_rounding
 
 # A run's place in its group, and the range of its rows.
 Piece = tuple[int, int, int]

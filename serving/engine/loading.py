@@ -8,25 +8,25 @@ from pathlib import Path
 
 import psutil
 
-from serving import machine
 from serving.config.settings import parse_batching
+from serving.core.calls import Batching
+from serving.core.reports import Staging
+from serving.core.specs import Info, LoadError, SignatureInfo, Spec
+from serving.core.tensors import Run
+from serving.engine import ledger
 from serving.engine.runner import Runner
-from serving.engine.warmup import warm
+from serving.engine.warmup import WarmupError, warm
 from serving.errors import Code, ServingError, describe, invalid
-from serving.lifecycle.state import Info, SignatureInfo, Spec
 from serving.loaders.base import BATCHING_FILE, Servable, find_loader
-from serving.protocol.predict import Run
 from serving.sources.cache import staged
 
-# What importing TensorFlow adds to a process, beyond the pages that processes share.
-_RUNTIME_BYTES = 100 << 20
+_PASSING = (Code.RESOURCE_EXHAUSTED, Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.ABORTED)
 
 
 @dataclass(frozen=True)
-class Staging:
-    cache: Path | None  # None until the replica has chosen its node's folder.
-    cache_bytes: int
-    read_batching: bool
+class Folders:
+    node: Path  # Of this server's processes on this node.
+    machine: Path  # Of all this user's servers there.
 
 
 @dataclass
@@ -36,43 +36,51 @@ class Loaded:
     files: ExitStack  # Closing it lets the cache delete the version.
 
 
-def check_memory(size: int, free: int, first_in_process: bool) -> None:
-    needed = round(size * 1.1) + _RUNTIME_BYTES * first_in_process
-    if needed > free:
-        raise ServingError(
-            Code.RESOURCE_EXHAUSTED,
-            f"It needs about {needed / 1e6:.0f} MB, and {free / 1e6:.0f} MB are free. "
-            "Add memory, or accept a gap with `swap: unload_first`.",
-        )
+class LoadFailed(Exception):
+    def __init__(self, error: LoadError) -> None:
+        super().__init__(error.message)
+        self.error = error
 
 
-def load(spec: Spec, staging: Staging, first_in_process: bool, notes: Path) -> Loaded:
-    """`notes` starts the names of files that tell of a crash to the next load of this instance."""
-    started = time.monotonic()
-    check_memory(spec.size, machine.free_memory(), first_in_process)
-    with ExitStack() as files:
-        assert staging.cache
-        path = files.enter_context(staged(spec, staging.cache, staging.cache_bytes))
-        batching = None
-        if staging.read_batching and (path / BATCHING_FILE).exists():
-            try:
-                batching = parse_batching((path / BATCHING_FILE).read_bytes())
-            except ServingError as error:
-                raise invalid(f"{BATCHING_FILE}: {error}") from error
-        options = spec.options
-        servable = find_loader(spec.platform).load(path, options)
-        runner = Runner(spec.model, spec.version, servable, options)
-        loaded = time.monotonic()
-        note = _optimize(servable, warm(runner, path, options), notes)
-        info = Info(
-            signature_defs=servable.signature_defs(),
-            batching=batching,
-            load_seconds=loaded - started,
-            warmup_seconds=time.monotonic() - loaded,
-            note=note,
-            signatures={name: _describe(servable, name) for name in servable.signatures},
-        )
-        return Loaded(runner, info, files.pop_all())
+def load(instance: str, spec: Spec, staging: Staging, folders: Folders, first: bool) -> Loaded:
+    """`first`: no other version is in this process. Raises LoadFailed, and nothing else."""
+    started, path = time.monotonic(), None
+    cache = Path(staging.cache) if staging.cache else folders.node / "cache"
+    try:
+        with ExitStack() as files:
+            path = files.enter_context(staged(spec, cache, staging.cache_bytes))
+            batching = _read_batching(path) if staging.read_batching else None
+            with ledger.reserved(ledger.estimate(spec.size, first), folders.machine / "ledger"):
+                servable = find_loader(spec.platform).load(path, spec.options)
+                runner, loaded = (
+                    Runner(spec.model, spec.version, servable, spec.options),
+                    time.monotonic(),
+                )
+                samples = warm(runner, path, spec.options)
+                note = _optimize(servable, samples, folders.node / f"optimizing-{instance}")
+            info = Info(
+                signature_defs=servable.signature_defs(),
+                batching=batching,
+                load_seconds=loaded - started,
+                warmup_seconds=time.monotonic() - loaded,
+                note=note,
+                signatures={name: _describe(servable, name) for name in servable.signatures},
+            )
+            return Loaded(runner, info, files.pop_all())
+    except Exception as error:
+        code = error.code if isinstance(error, ServingError) else Code.UNKNOWN
+        seconds = error.seconds if isinstance(error, WarmupError) else None
+        passing = path is None or code in _PASSING or isinstance(error, OSError | MemoryError)
+        raise LoadFailed(LoadError(code, describe(error), seconds, passing)) from error
+
+
+def _read_batching(path: Path) -> Batching | None:
+    if not (path / BATCHING_FILE).exists():
+        return None
+    try:
+        return parse_batching((path / BATCHING_FILE).read_bytes()).settings()
+    except ServingError as error:
+        raise invalid(f"{BATCHING_FILE}: {error}") from error
 
 
 def _optimize(servable: Servable, samples: list[Run], notes: Path) -> str:

@@ -2,37 +2,33 @@
 
 import logging
 import time
+import traceback
 from collections import deque
 from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
-from serving.engine import compare
-from serving.engine.ahead import Outcome, work_ahead
-from serving.engine.batching import Batcher
-from serving.engine.requests import Codec, Request
-from serving.errors import Code, ServingError
-from serving.loaders.base import LoadOptions, Servable
-from serving.protocol.messages import (
-    JUDGE,
-    LOG,
+from serving.core.calls import (
     MESSAGE_REPLY_BYTES,
-    NOT_REPLAYED,
-    NOT_RUN,
-    REPLAY,
     TIMED_OUT,
     Batching,
     Call,
     Extra,
-    Method,
+    Fate,
+    Options,
     Reply,
 )
-from serving.protocol.signature import Tensors
+from serving.core.specs import LoadOptions
+from serving.core.tensors import Tensors
+from serving.engine import compare
+from serving.engine.batching import Batcher
+from serving.errors import Code, ServingError
+from serving.loaders.base import Servable
+from serving.protocol.codec import Request, Served
+from serving.protocol.codecs import CODECS
+from serving.protocol.tfs import prediction_log
 
-logger = logging.getLogger(__name__)
-_MULTI_INFERENCE = int(Method.MULTI_INFERENCE)
-
-
+logger = logging.getLogger("tenserve")
 # Calls that can share a run, each with its request and its rows; or one call, of 0 rows.
 _Group = list[tuple[Call, Request, int]]
 
@@ -43,11 +39,12 @@ class _NotReplayed(Exception):
 
 class Runner:
     def __init__(self, name: str, version: int, servable: Servable, options: LoadOptions) -> None:
-        self.servable = servable
-        self.codec = Codec(name, version, servable.signatures, options)
+        self.servable, self._served = servable, Served(name, version, servable.signatures, options)
+        self.codecs = {key: codec(self._served) for key, codec in CODECS.items()}
         self._max_bytes = options.max_tensor_bytes
-        self.batcher = Batcher(servable, self._max_bytes)
+        self.batcher, self._comparer = Batcher(servable, self._max_bytes), compare.Comparer()
         self._open_ended = {name for name, each in servable.signatures.items() if each.open_ended}
+        self._logged: set[str] = set()
 
     def answer(self, todo: deque[Call], done: deque[Reply], batching: Batching | None) -> None:
         """Move calls from `todo` to `done`. Another thread may take from both meanwhile."""
@@ -55,26 +52,20 @@ class Runner:
         room = MESSAGE_REPLY_BYTES
         while batching and todo:
             self._answer_joined(todo, done, batching, arrived)
-        ahead = work_ahead(todo, self.codec, self.servable, arrived) if len(todo) > 1 else {}
         while todo:
             try:
                 call = todo.popleft()
             except IndexError:
                 return
             try:
-                if (left := call.seconds_left - (perf_counter() - arrived)) < 0:
-                    raise ServingError(Code.DEADLINE_EXCEEDED, TIMED_OUT.decode())
-                if room < 0:
-                    reply = Reply(call.index, NOT_RUN, b"")
-                elif call.index in ahead:
-                    reply = self._finish(call, left, *ahead.pop(call.index))
+                if (left := call.seconds_left - (now - arrived)) < 0:
+                    reply = Reply.of_error(TIMED_OUT, call.index)
+                elif room < 0:
+                    reply = Reply.unanswered(Fate.GIVEN_BACK, call.index)
                 else:
-                    request = self.codec.decode(call.method, call.body)
-                    if call.flags:
-                        self._check_replay(call, request)
-                    reply = self._finish(call, left, request)
+                    reply = self._finish(call, left, self._decode(call))
             except Exception as error:
-                reply = _failure(call, error)
+                reply = self._failure(call, error)
             started, now = now, perf_counter()
             reply.work_seconds, room = now - started, room - len(reply.body)
             done.append(reply)
@@ -86,47 +77,55 @@ class Runner:
             return self.servable.run_within(seconds, runs)
         return [self.servable.run(*runs[0])] if len(runs) == 1 else self.servable.run_together(runs)
 
-    def _check_replay(self, call: Call, request: Request) -> None:
-        signatures = self.servable.signatures
-        if call.flags & REPLAY and any(signatures[run[0]].writes_state for run in request.runs):
+    def _decode(self, call: Call) -> Request:
+        request, signatures = self.codecs[call.codec].decode(call.body), self.servable.signatures
+        replay = call.options and call.options.replay
+        if replay and any(signatures[run[0]].writes_state for run in request.runs):
             raise _NotReplayed
+        return request
 
     def _finish(
         self,
         call: Call,
         seconds_left: float,
         request: Request,
-        results: Outcome | None = None,
+        results: list[Tensors] | None = None,
         seconds: float = 0,
     ) -> Reply:
-        """Runs the model, unless `results` are known already."""
-        run, started = request.runs[0], perf_counter()
+        """Run the model, unless a batch has given `results` in `seconds`, and encode the reply."""
+        signature, started = request.runs[0][0], perf_counter()
         try:
-            if isinstance(results, Exception):
-                return _failed_run(call, run[0], results, seconds)
             if results is None:
                 results = self.run(request, seconds_left)
                 seconds = perf_counter() - started
-            reply = Reply(call.index, 0, self.codec.encode(request, results), run[0], seconds)
-            if call.flags or call.method == _MULTI_INFERENCE:
-                self._annotate(reply, call, request, results)
+            body = self.codecs[call.codec].encode(request, results)
+            reply = Reply(call.index, Code.OK, body, signature, seconds)
+            if len(results) > 1:
+                reply.extra = Extra(examples=request.examples)
+            if call.options:
+                self._annotate(reply, call, call.options, request, results)
         except Exception as error:
-            reply = _failed_run(call, run[0], error, perf_counter() - started)
+            reply = self._failure(call, error)
+            reply.signature, reply.run_seconds = signature, seconds or perf_counter() - started
         return reply
 
-    def _annotate(self, reply: Reply, call: Call, request: Request, results: list[Tensors]) -> None:
-        reply.extra = extra = Extra(examples=request.examples)
-        extra.non_finite = bool(call.flags & JUDGE) and compare.non_finite(results)
-        if call.flags & LOG:
+    def _annotate(
+        self, reply: Reply, call: Call, options: Options, request: Request, results: list[Tensors]
+    ) -> None:
+        reply.extra = extra = reply.extra or Extra()
+        extra.non_finite = options.judge and compare.non_finite(results)
+        if options.log:
             with suppress(Exception):  # An answer that cannot be logged is still an answer.
-                log = self.codec.prediction_log(request, results)
+                log = prediction_log.write(self.codecs[call.codec], request, results)
                 log.log_metadata.timestamp_secs = int(time.time())
                 extra.log = log.SerializeToString()
-        if call.reference is not None:
+        if options.keep_outputs:
+            extra.outputs = compare.pack(request.runs, results)
+        if options.reference is not None:
             reply.body = b""
-        if call.reference:
-            theirs = compare.read_reply(request, call.reference, results)
-            extra.differences = compare.differences(request, results, theirs)
+            extra.differences = self._comparer.differences(
+                request.runs, results, options.reference, options.threshold
+            )
 
     def _answer_joined(
         self, todo: deque[Call], done: deque[Reply], settings: Batching, arrived: float
@@ -140,7 +139,7 @@ class Runner:
                 group = [entry for entry in group if _take(todo, entry[0])]
             waited = perf_counter() - arrived
             if late := [call for call, _, _ in group if waited > call.seconds_left]:
-                done.extend(Reply(call.index, Code.DEADLINE_EXCEEDED, TIMED_OUT) for call in late)
+                done.extend(Reply.of_error(TIMED_OUT, call.index) for call in late)
                 group = [entry for entry in group if waited <= entry[0].seconds_left]
             if group:
                 replies = self._run_group(group, settings, arrived)
@@ -162,12 +161,10 @@ class Runner:
             except IndexError:
                 break
             try:
-                request = self.codec.decode(call.method, call.body)
-                if call.flags:
-                    self._check_replay(call, request)
+                request = self._decode(call)
                 rows, key = self.batcher.group_key(request.runs[0], settings)
             except Exception as error:
-                done.append(_failure(call, error))
+                done.append(self._failure(call, error))
                 continue
             for tensor in request.runs[0][1].values():
                 room -= tensor.nbytes
@@ -200,6 +197,25 @@ class Runner:
         replies[0].extra.batches = batches
         return replies
 
+    def _failure(self, call: Call, error: Exception) -> Reply:
+        if isinstance(error, _NotReplayed):
+            return Reply.unanswered(Fate.NOT_REPLAYED, call.index)
+        if isinstance(error, MemoryError):
+            error = ServingError(Code.RESOURCE_EXHAUSTED, "The replica ran out of memory.")
+        if not isinstance(error, ServingError):
+            self._log_once(error)
+            text = f"The model raised {type(error).__name__}: {str(error)[:1000]}"
+            error = ServingError(Code.INTERNAL, text)
+        return Reply.of_error(error, call.index)
+
+    def _log_once(self, error: Exception) -> None:
+        """Without the error's text, which may hold the payload."""
+        trace = "".join(traceback.format_tb(error.__traceback__)) + type(error).__name__
+        if trace not in self._logged and len(self._logged) < 100:
+            self._logged.add(trace)
+            served = self._served
+            logger.error("%s version %d: a call failed at\n%s", served.name, served.version, trace)
+
 
 def _take(todo: deque[Call], call: Call) -> bool:
     try:
@@ -207,22 +223,3 @@ def _take(todo: deque[Call], call: Call) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _failed_run(call: Call, signature: str, error: Exception, seconds: float) -> Reply:
-    reply = _failure(call, error)
-    reply.signature, reply.run_seconds = signature, seconds
-    return reply
-
-
-def _failure(call: Call, error: Exception) -> Reply:
-    if isinstance(error, _NotReplayed):
-        return Reply(call.index, NOT_REPLAYED, b"")
-    if isinstance(error, ServingError):
-        return Reply(call.index, error.code, error.message[:4096].encode(errors="replace"))
-    if isinstance(error, MemoryError):
-        return Reply(call.index, Code.RESOURCE_EXHAUSTED, b"The replica ran out of memory.")
-    # Its text may hold the payload, which belongs in no log.
-    logger.error("A call failed with %s", type(error).__name__)
-    message = f"The model raised {type(error).__name__}: {str(error)[:1000]}"
-    return Reply(call.index, Code.INTERNAL, message.encode(errors="replace"))

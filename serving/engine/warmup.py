@@ -6,16 +6,14 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from serving.engine.requests import LOGGED_METHODS
+from serving.core.tensors import DEFAULT_SIGNATURE, Run, example_tensor
 from serving.engine.runner import Runner
-from serving.errors import Code, ServingError, describe, invalid, unusable
+from serving.errors import ServingError, describe, invalid, unusable
 from serving.loaders.base import WARMUP_FILE, LoadOptions, Servable
-from serving.protocol import protos, tfrecord
-from serving.protocol.messages import Method
-from serving.protocol.predict import Run
-from serving.protocol.signature import DEFAULT_SIGNATURE, example_tensor
+from serving.protocol import tfrecord
+from serving.protocol.tfs import prediction_log
+from serving.protocol.tfs.prediction_log import MAX_RECORDS
 
-MAX_RECORDS = 1000
 _SAMPLES_PER_SIGNATURE = 4
 _MAX_GENERATED_VALUES = 1 << 25
 MADE_UP_SECONDS = 10.0
@@ -26,16 +24,12 @@ class WarmupError(ServingError):
     seconds: float
 
 
-def read_records(data: bytes) -> Iterator[tuple[Method, bytes]]:
+def read_records(data: bytes) -> Iterator[tuple[str, bytes]]:
+    """Each request, with the name of its codec."""
     records = list(islice(tfrecord.decode(data), MAX_RECORDS + 1))
     if len(records) > MAX_RECORDS:
         raise invalid(f"It has more than {MAX_RECORDS} records.")
-    for record in records:
-        log = protos.parse(protos.PredictionLog, record)
-        if kind := log.WhichOneof("log_type"):
-            if kind not in LOGGED_METHODS:
-                raise ServingError(Code.UNIMPLEMENTED, f"A {kind} cannot be used for warmup.")
-            yield LOGGED_METHODS[kind], getattr(log, kind).request.SerializeToString()
+    return filter(None, map(prediction_log.read, records))
 
 
 def warm(runner: Runner, path: Path, options: LoadOptions) -> list[Run]:
@@ -62,10 +56,10 @@ def _replay(runner: Runner, path: Path, options: LoadOptions) -> list[Run]:
     samples: list[Run] = []
     started = time.monotonic()
     try:
-        for method, body in read_records((path / WARMUP_FILE).read_bytes()):
-            request = runner.codec.decode(method, body)
+        for name, body in read_records((path / WARMUP_FILE).read_bytes()):
+            request = (codec := runner.codecs[name]).decode(body)
             for _ in range(options.warmup_iterations):
-                runner.codec.encode(request, runner.run(request, _UNLIMITED))
+                codec.encode(request, runner.run(request, _UNLIMITED))
             for run in request.runs:
                 if sum(sample[0] == run[0] for sample in samples) < _SAMPLES_PER_SIGNATURE:
                     samples.append(run)

@@ -1,28 +1,19 @@
-"""Says what a model serves, and why anything is not serving."""
+"""Says why a version is wanted, and why anything is not serving."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import asdict
 
-import msgspec
-
-from serving.errors import redact
-from serving.lifecycle import capacity, policy, rollout, routes
-from serving.lifecycle.evidence import Evidence, quantile
-from serving.lifecycle.fleet import Fleet
-from serving.lifecycle.state import Instance, Model, Phase, Spec
-from serving.protocol.signature import Independence, Rows
+from serving.core.specs import Listing
+from serving.lifecycle import capacity, policy
+from serving.lifecycle.state import Model, Phase
 
 
-def path(spec: Spec) -> str:
-    return redact(f"{spec.base_path.rstrip('/')}/{spec.folder}")
-
-
-def warnings(model: Model, fleet: Fleet, now: float) -> Iterator[str]:
+def warnings(model: Model, now: float) -> Iterator[str]:
     """Each is logged once, so its text holds no figure that keeps changing."""
     listing, specific = model.listing, model.config.model_version_policy.specific
     if listing.problem:
         yield listing.problem + (" What is loaded keeps serving." if model.serving else "")
-    for version in model.aspired:
+    for version in model.status.aspired:
         if (found := listing.found.get(version)) and found.problem:
             growing = found.problem.endswith(" bytes.")
             text = (
@@ -43,17 +34,19 @@ def warnings(model: Model, fleet: Fleet, now: float) -> Iterator[str]:
     for version in sorted(named - listing.folders.keys()) if listing.folders else ():
         yield f"version {version} is named in the config, but is not in the base path."
     for label, target in targets.items():
-        if model.labels.get(label, target) != target:
-            yield f"label {label} stays on version {model.labels[label]} until {target} is ready."
+        if (present := model.status.labels.get(label, target)) != target:
+            yield f"label {label} stays on version {present} until {target} is ready."
     for version, instance in model.serving.items():
-        if instance.stuck_runs:
+        if model.running(instance).stuck.runs:
             yield f"version {version} has runs that go on long after their callers have left."
+        if model.running(instance).outdated and instance.stateful:
+            yield f"version {version} holds state, so it stays on the release that loaded it."
         for name, each in instance.info.signatures.items() if instance.info else ():
             if each.problem:
                 yield f"the signature {name} of version {version} can never run. {each.problem}"
     for instance in model.in_phase(Phase.LOADING, Phase.READY):
-        if capacity.is_starved(instance, fleet, now):
-            asked = fleet.hosts[instance.host or ""].resources.model_dump(exclude_none=True)
+        if capacity.is_starved(model, instance, now):
+            asked = asdict(model.running(instance).reservation)
             needs = ", ".join(f"{name}: {amount}" for name, amount in asked.items() if amount)
             yield f"version {instance.spec.version} waits for a node with room for {needs}."
 
@@ -62,12 +55,14 @@ def reasons(model: Model, version: int) -> list[str]:
     """Why a version is wanted."""
     labels = policy.label_targets(model)
     found = [
-        f"label {name}" for name, target in (labels | model.labels).items() if target == version
+        f"label {name}"
+        for name, target in (labels | model.status.labels).items()
+        if target == version
     ]
     found += [
         f"label {name}"
         for name in labels
-        if labels[name] == version != model.labels.get(name, version)
+        if labels[name] == version != model.status.labels.get(name, version)
     ]
     if version in policy.traffic(model, labels):
         found.append("traffic")
@@ -78,118 +73,13 @@ def reasons(model: Model, version: int) -> list[str]:
     return found
 
 
-def _evidence(evidence: Evidence) -> dict[str, Any]:
-    sides = {"candidate": evidence.candidate, "serving": evidence.serving}
-    return {
-        **{
-            side: {
-                **{key: getattr(tally, key) for key in ("calls", "errors", "non_finite")},
-                "p99_ms": round(quantile(tally.times, 0.99) * 1e3, 3),
-            }
-            for side, tally in sides.items()
-        },
-        "outputs": {
-            name: {
-                "mismatched_calls": seen.mismatched,
-                "largest_difference": seen.largest,
-                "mean_difference": seen.total / seen.values if seen.values else None,
-                "top1_agreement": seen.agreeing_rows / seen.rows if seen.rows else None,
-            }
-            for name, seen in evidence.outputs.items()
-        },
-    }
+def returned_versions(model: Model, listing: Listing) -> Iterator[str]:
+    """For versions that were rolled back and deleted, and that `listing` has again.
 
-
-def _total(stages: list[Evidence]) -> dict[str, Any]:
-    return _evidence(Evidence.total(stages))
-
-
-def _signatures(instance: Instance) -> dict[str, dict[str, str]]:
-    seen_mixing = Rows(Independence.MIXED, "a batch differed from its calls run alone")
-    views = {}
-    for name, each in instance.info.signatures.items() if instance.info else ():
-        rows = seen_mixing if name in instance.mixing else each.rows
-        views[name] = {"rows": rows.verdict.value, "why": rows.why, "effect": each.effect}
-    return views
-
-
-def _versions(model: Model, fleet: Fleet) -> list[dict[str, Any]]:
-    shares = routes.shares(model) or ({} if model.default is None else {model.default: 1.0})
-    trial, settings = model.record and model.record.trial, model.config.rollout
-    if trial and settings and model.candidate and model.default is not None:
-        part = rollout.share(trial.stage, settings)
-        shares = {model.default: 1 - part, trial.version: part}
-    rows = {s.version: {"state": s.state, "reason": s.message} for s in routes.statuses(model)}
-    if model.record:
-        for version in policy.rejected(model, model.record) - model.serving.keys():
-            each = model.record.rejected[version]
-            rows[version] = {"state": "REJECTED", "reason": each.reason}
-            if each.evidence:
-                rows[version]["evidence"] = _total(each.evidence)  # type: ignore[assignment]
-    if model.candidate:
-        rows[model.candidate.spec.version] = {"state": "CANDIDATE", "reason": model.waiting}
-    instances = {
-        i.spec.version: i for i in model.in_phase(Phase.LOADING, Phase.LOADED, Phase.READY)
-    }
-    views = []
-    for version, row in sorted(rows.items(), reverse=True):
-        instance = model.serving.get(version) or instances.get(version)
-        host = instance and fleet.hosts.get(instance.host or "")
-        holders = (
-            [r for r in host.replicas.values() if instance.id in r.loaded]
-            if host and instance
-            else []
-        )
-        views.append(
-            {
-                "version": version,
-                **row,
-                "share": shares.get(version, 0) / (sum(shares.values()) or 1),
-                "kept_by": reasons(model, version),
-                "replicas": [
-                    {
-                        "id": r.address.replica,
-                        "node": r.address.node,
-                        "pid": r.address.pid,
-                        "gpus": r.address.gpus,
-                    }
-                    for r in holders
-                    if not r.address.leaving
-                ],
-                "shared": bool(host and host.shared),
-                "memory_bytes": sum(replica.memory for replica in holders),
-                "note": instance.info.note if instance and instance.info else "",
-                "signatures": _signatures(instance) if instance else {},
-            }
-        )
-    return views
-
-
-def view(model: Model, fleet: Fleet) -> dict[str, Any]:
-    """A model's entry in GET /admin/models."""
-    record, settings = model.record, model.config.rollout
-    overrides = [f"version_labels.{label}" for label in record.labels] if record else []
-    trial = record and record.trial
-    return {
-        "name": model.config.name,
-        "base_path": redact(model.config.base_path),
-        "platform": model.config.model_platform,
-        "default_version": model.default,
-        "versions": _versions(model, fleet),
-        "labels": model.labels,
-        "overrides": overrides + (["traffic"] if record and record.split else []),
-        "warnings": [redact(text) for text in model.warnings],
-        "rollout": {
-            "version": trial.version,
-            "stage": rollout.stage_name(trial.stage, settings),
-            "waiting": model.waiting,
-            "evidence": _total(trial.evidence),
-        }
-        if trial and settings
-        else None,
-        "shadow": _evidence(model.shadowed[1]) if model.shadowed and model.config.shadow else None,
-    }
-
-
-def history(model: Model) -> list[dict[str, Any]]:
-    return list(msgspec.to_builtins(model.record.history)) if model.record else []
+    They stay out: the same bad files may only have been copied anew.
+    """
+    before = model.listing.folders
+    rejected = model.record.rejected if model.record and before else {}
+    for version in listing.folders.keys() - before.keys():
+        if version in rejected and rejected[version].fingerprint is None:
+            yield f"version {version} is back, and still rolled back. Promote it, or renumber it."

@@ -1,117 +1,283 @@
-"""The hosts that should exist, and the replicas and gateways that have been heard from."""
+"""The hosts that should exist, and what their replicas and the gateways have reported."""
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
-from serving.config.models import Resources
 from serving.config.server import ServerConfig
+from serving.core.reports import GatewayReport, Orders, ReplicaReport, Stuck
+from serving.core.specs import Info, LoadError, Reservation, Spec
+from serving.errors import Code
 from serving.lifecycle import placement
-from serving.lifecycle.state import HeardReplica, Host, Instance, ReplicaReport
-from serving.lifecycle.table import Address, GatewayReport
+from serving.lifecycle.effects import Placement
+from serving.lifecycle.state import Running
 
 # A replica that has not checked in for this long is routed around.
 REPLICA_LEASE_SECONDS = 9.0
 GATEWAY_LEASE_SECONDS = 15.0
 
 
+@dataclass(frozen=True)
+class Cluster:
+    """What Ray and Serve say of it."""
+
+    apps: frozenset[str] = frozenset()  # What Serve runs now, wanted or not.
+    crashed: dict[str, str] = field(default_factory=dict)  # Apps that cannot start, and why.
+    gpus: tuple[int, ...] = ()  # On each node.
+    dead_nodes: frozenset[str] = frozenset()
+
+
+@dataclass
+class Host:
+    """A Serve deployment: one instance's own, or one that small versions share."""
+
+    name: str
+    release: str
+    shared: bool
+    resources: Reservation = field(default_factory=Reservation)
+    spread_gpus: bool = False
+    most_per_node: int | None = None
+    stateful: bool = False
+    gently: bool = False  # Something was serving when it was placed, so it loads at low priority.
+    count: int = 1
+    specs: dict[str, Spec] = field(default_factory=dict)
+    replicas: dict[str, tuple[float, ReplicaReport]] = field(default_factory=dict)
+    closed: bool = False  # Takes no more versions.
+    suspects: set[str] = field(default_factory=set)  # Instances that had calls when it died.
+    most_loaded: int = 0
+    settled_memory: int = 0  # Its memory when it first held that many.
+
+    def reports(self) -> list[ReplicaReport]:
+        return [report for _, report in self.replicas.values()]
+
+
+@dataclass
+class Tenant:
+    """An instance that has been placed."""
+
+    host: str  # The last one, also after its release.
+    progress_at: float
+    began_at: float | None = None
+    info: Info | None = None
+    culprit: bool = False
+
+
 @dataclass
 class Fleet:
+    """Methods that hear something return the names of the models that it is news for."""
+
     prefix: str
-    gpus: tuple[int, ...] = ()  # On each node.
+    release: str = ""
+    cluster: Cluster = field(default_factory=Cluster)
     hosts: dict[str, Host] = field(default_factory=dict)
+    tenants: dict[str, dict[str, Tenant]] = field(default_factory=dict)  # By model and instance.
     gateways: dict[str, tuple[float, GatewayReport]] = field(default_factory=dict)
-    apps: set[str] = field(default_factory=set)  # What Serve runs now, wanted or not.
-    dead_nodes: frozenset[str] = frozenset()
     issued: int = 0
 
-    def new_name(self, kind: str) -> str:
+    def place(
+        self, model: str, wanted: Sequence[Placement], config: ServerConfig, now: float
+    ) -> None:
+        tenants, by_id = (
+            self.tenants.setdefault(model, {}),
+            {each.instance: each for each in wanted},
+        )
+        for key, tenant in tenants.items():
+            host = self._host_of(key, tenant)
+            if host and (key not in by_id or by_id[key].shared != host.shared):
+                del host.specs[key]
+                if not host.specs:
+                    del self.hosts[host.name]
+        for key, each in by_id.items():
+            if not (host := self._host_of(key, tenants.get(key))):
+                host = self._shared_host(each.spec) if each.shared else self._own_host(each, config)
+                self.hosts[host.name], host.specs[key] = host, each.spec
+                tenants[key] = Tenant(host.name, now)
+            if each.replicas > host.count:
+                tenants[key].progress_at = now
+            host.count = each.replicas
+
+    def forget(self, model: str, but: set[str]) -> None:
+        self.tenants[model] = {k: t for k, t in self.tenants.get(model, {}).items() if k in but}
+        if not but:
+            del self.tenants[model]
+
+    def _host_of(self, instance: str, tenant: Tenant | None) -> Host | None:
+        host = self.hosts.get(tenant.host) if tenant else None
+        return host if host and instance in host.specs else None
+
+    def _new_name(self, kind: str) -> str:
         self.issued += 1
         return f"{self.prefix}-{kind}-{self.issued}"
 
-    def place(self, instance: Instance, shared: bool, config: ServerConfig) -> None:
-        spec = instance.spec
-        host = (
-            next((h for h in self.hosts.values() if placement.has_room(h, spec)), None)
-            if shared
-            else None
+    def _shared_host(self, spec: Spec) -> Host:
+        for host in self.hosts.values():
+            is_open = host.shared and not host.closed and host.release == self.release
+            if is_open and placement.has_room(list(host.specs.values()), spec):
+                return host
+        return Host(self._new_name("shared"), self.release, shared=True)
+
+    def _own_host(self, wanted: Placement, config: ServerConfig) -> Host:
+        spec, gpus = wanted.spec, self.cluster.gpus
+        model = "".join(c if c.isascii() and c.isalnum() else "_" for c in spec.model[:40])
+        resources, spread = placement.reserve(spec, config, sum(gpus))
+        reports = (each for host in self.hosts.values() for each in host.reports())
+        return Host(
+            name=self._new_name(f"{model}-v{spec.version}"),
+            release=self.release,
+            shared=False,
+            resources=resources,
+            spread_gpus=spread,
+            # Ray would crowd the small shares onto one node.
+            most_per_node=max(gpus, default=0) or None if spread and wanted.one_per_gpu else None,
+            stateful=spec.traits.stateful is not False,
+            gently=not wanted.urgent and any(report.loaded for report in reports),
         )
-        if host is None and shared:
-            host = Host(self.new_name("shared"), True, Resources())
-        elif host is None:
-            model = "".join(c if c.isascii() and c.isalnum() else "_" for c in spec.model[:40])
-            name = self.new_name(f"{model}-v{spec.version}")
-            host = placement.dedicated_host(name, spec, config, sum(self.gpus))
-            replicas = (each for other in self.hosts.values() for each in other.replicas.values())
-            host.has_neighbours = any(replica.loaded for replica in replicas)
-        self.hosts[host.name] = host
-        host.specs[instance.id] = spec
-        instance.host = host.name
 
-    def release(self, instance: Instance) -> None:
-        if host := self.hosts.get(instance.host or ""):
-            host.specs.pop(instance.id, None)
-            if not host.specs:
-                del self.hosts[host.name]
+    def observe(self, model: str) -> dict[str, Running]:
+        return {k: self._running(k, tenant) for k, tenant in self.tenants.get(model, {}).items()}
 
-    def holders(self, instance: Instance) -> tuple[Address, ...]:
-        host = self.hosts.get(instance.host or "")
-        replicas = host.replicas.values() if host else ()
-        return tuple(each.address for each in replicas if instance.id in each.loaded)
+    def _running(self, key: str, tenant: Tenant) -> Running:
+        gateways = [report for _, report in self.gateways.values()]
+        calls, last = sum(each.load.get(key, 0) for each in gateways), self.hosts.get(tenant.host)
+        holders = [each for each in last.reports() if key in each.loaded] if last else []
+        if not (host := self._host_of(key, tenant)):
+            gone = not holders if last else tenant.host not in self.cluster.apps
+            return Running(gone=gone, calls=calls)
+        error = next((each.failures[key] for each in host.reports() if key in each.failures), None)
+        if not (error or holders) and host.name in self.cluster.crashed:
+            error = LoadError(Code.INTERNAL, self.cluster.crashed[host.name], passing=True)
+        return Running(
+            host=host.name,
+            holders=tuple(each.address for each in holders),
+            wanted_replicas=host.count,
+            started_replicas=len(host.replicas),
+            reservation=host.resources,
+            spread_gpus=host.spread_gpus,
+            most_per_node=host.most_per_node,
+            closed=host.closed,
+            outdated=host.release != self.release,
+            gone=False,
+            memory=sum(each.memory for each in holders),
+            neighbours=len(host.specs) - 1,
+            began_at=tenant.began_at,
+            progress_at=tenant.progress_at,
+            info=tenant.info,
+            error=error,
+            culprit=tenant.culprit,
+            mixing=frozenset().union(*[each.mixing.get(key, ()) for each in holders]),
+            calls=calls,
+            stuck=max((each.stuck.get(key, Stuck()) for each in gateways), default=Stuck()),
+        )
 
-    def is_gone(self, instance: Instance) -> bool:
-        """Whether the memory of a released instance is free again."""
-        if instance.host in self.hosts:
-            return not self.holders(instance)
-        return instance.host not in self.apps
+    def _tenants(self, host: Host) -> dict[str, Tenant]:
+        return {key: self.tenants[spec.model][key] for key, spec in host.specs.items()}
 
-    def hear_replica(self, host: Host, report: ReplicaReport, now: float) -> bool:
-        """Returns whether that changes any route."""
-        before = host.replicas.get(report.address.replica)
+    def hear_replica(self, report: ReplicaReport, now: float) -> set[str]:
+        if not (host := self.hosts.get(report.host)):
+            return set()
+        name, node = report.address.replica, report.address.node
+        before = host.replicas.get(name)
         if before is None and host.shared:
             # The last one has died, unless Serve is moving the host off a node that drains.
-            node = report.address.node
-            host.replicas = {k: r for k, r in host.replicas.items() if r.address.node != node}
-            host.most_loaded = 0
-        host.replicas[report.address.replica] = HeardReplica(
-            report.address, now, report.loaded, report.memory
-        )
+            host.replicas = {k: v for k, v in host.replicas.items() if v[1].address.node != node}
+            host.most_loaded, suspects, host.suspects = 0, host.suspects, set()
+            # Any others are told apart as their calls are tried again, one at a time.
+            if report.faulted and not report.crashed and len(suspects) == 1:
+                self.hear_loss(suspects.pop(), alone=True)
+        kept = replace(report, infos={}, known=frozenset())
+        host.replicas[name] = now, kept
         if len(report.loaded) > host.most_loaded:
             host.most_loaded, host.settled_memory = len(report.loaded), report.memory
-        return not before or (before.address, before.loaded) != (report.address, report.loaded)
+        described = report.infos and self.orders(report).describe & report.infos.keys()
+        if before and replace(before[1], memory=report.memory) == kept and not described:
+            return set()
+        for key, tenant in self._tenants(host).items():
+            tenant.progress_at, tenant.info = now, tenant.info or report.infos.get(key)
+            tenant.culprit |= key in report.crashed
+            if tenant.began_at is None and (key in report.loading or key in report.loaded):
+                tenant.began_at = now
+        return _models(host)
 
-    def expire(self, now: float) -> list[Host]:
-        """Forget the silent, and return the hosts that lost a replica."""
+    def orders(self, report: ReplicaReport) -> Orders:
+        if not (host := self.hosts.get(report.host)):
+            return Orders()
+        return Orders(
+            keep=frozenset(host.specs),
+            load={key: spec for key, spec in host.specs.items() if key not in report.known},
+            describe=frozenset(key for key, each in self._tenants(host).items() if not each.info),
+            replacing=any(each.loaded - report.known for each in host.reports()),
+        )
+
+    def has_grown(self, report: ReplicaReport, limit: int) -> bool:
+        host = self.hosts.get(report.host)
+        if not (host and host.shared and host.most_loaded) or host.closed:
+            return False
+        return report.memory > host.settled_memory + limit
+
+    def close(self, name: str) -> set[str]:
+        """Have a shared host's versions move off it."""
+        if not (host := self.hosts.get(name)):
+            return set()
+        host.closed = True
+        return _models(host)
+
+    def hear_gateway(self, report: GatewayReport, now: float) -> set[str]:
+        before = self.gateways.get(report.name)
+        self.gateways[report.name] = now, report
+        stuck = {*report.stuck, *(before[1].stuck if before else ())}
+        return (
+            {name for name, each in self.tenants.items() if stuck & each.keys()} if stuck else set()
+        )
+
+    def hear_loss(self, instance: str, alone: bool) -> set[str]:
+        """A replica died during a call to an instance. `alone`: no other call was running."""
+        for host in self.hosts.values():
+            if host.shared and instance in host.specs:
+                if alone:
+                    self._tenants(host)[instance].culprit = True
+                    return {host.specs[instance].model}
+                host.suspects.add(instance)
+        return set()
+
+    def hear_cluster(self, seen: Cluster) -> set[str]:
+        before, self.cluster = self.cluster, seen
+        for name in before.apps - seen.apps:
+            self.gateways.pop(name, None)  # Or each drain would wait out its lease.
+        if seen.gpus != before.gpus:
+            return set(self.tenants)
+        return set().union(*[_models(self.hosts[n]) for n in seen.crashed if n in self.hosts])
+
+    def expire(self, now: float) -> set[str]:
+        """Forget the gateways and replicas that have gone silent."""
         self.gateways = {
             k: v for k, v in self.gateways.items() if now - v[0] < GATEWAY_LEASE_SECONDS
         }
-        changed = []
+        news = set()
         for host in self.hosts.values():
-            heard = {
-                k: r for k, r in host.replicas.items() if now - r.seen_at < REPLICA_LEASE_SECONDS
-            }
+            heard = {k: v for k, v in host.replicas.items() if now - v[0] < REPLICA_LEASE_SECONDS}
             # With no other replica to turn to, a slow one is better than none.
             kept = heard or host.replicas
-            kept = {k: r for k, r in kept.items() if r.address.node not in self.dead_nodes}
+            kept = {
+                k: v for k, v in kept.items() if v[1].address.node not in self.cluster.dead_nodes
+            }
             if len(kept) < len(host.replicas):
                 host.replicas = kept
-                changed.append(host)
-        return changed
+                news |= _models(host)
+        return news
 
     def renew_leases(self, now: float) -> None:
         """For when it was the watcher that was away."""
         self.gateways = {name: (now, report) for name, (_, report) in self.gateways.items()}
         for host in self.hosts.values():
-            for replica in host.replicas.values():
-                replica.seen_at = now
+            host.replicas = {name: (now, report) for name, (_, report) in host.replicas.items()}
 
-    def calls(self, instance: Instance) -> int:
-        return sum(report.load.get(instance.id, 0) for _, report in self.gateways.values())
-
-    def has_table(self, serial: int) -> bool:
-        return all(report.serial >= serial for _, report in self.gateways.values())
-
-    def is_idle(self, instance: Instance) -> bool:
-        """Every gateway knows of the instance's present state, and has no call for it."""
-        return self.has_table(instance.serial) and not self.calls(instance)
+    def gateway_serial(self) -> float:
+        """Every gateway has this routing table, or a later one."""
+        return min((report.serial for _, report in self.gateways.values()), default=math.inf)
 
     def nodes_in_use(self) -> set[str]:
-        return {r.address.node for host in self.hosts.values() for r in host.replicas.values()}
+        return {each.address.node for host in self.hosts.values() for each in host.reports()}
+
+
+def _models(host: Host) -> set[str]:
+    return {spec.model for spec in host.specs.values()}

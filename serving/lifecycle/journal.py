@@ -3,18 +3,13 @@
 import logging
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from serving.lifecycle.state import Spec
+from serving.core.record import Event
+from serving.core.reports import Line
+from serving.core.specs import Spec
 
 # Each version that is ever loaded would otherwise keep its series.
 MAX_LOAD_SERIES = 5000
-
-
-class Line(NamedTuple):
-    level: int
-    text: str
-    fields: dict[str, object]
 
 
 @dataclass
@@ -23,7 +18,6 @@ class Journal:
     load_micros: Counter[str] = field(default_factory=Counter)
     # Whoever acts on one of these empties it. The sets hold names of models.
     lines: list[Line] = field(default_factory=list)
-    to_step: set[str] = field(default_factory=set)
     to_scan: set[str] = field(default_factory=set)
     to_save: set[str] = field(default_factory=set)
 
@@ -41,6 +35,9 @@ class Journal:
 
     def say_of_model(self, name: str, text: str, level: int = logging.INFO) -> None:
         self.lines.append(Line(level, f"{name}: {text}", {"model": name}))
+
+    def say_event(self, name: str, event: Event) -> None:
+        self.say_of_model(name, f"{event.what}: {event.why}" if event.why else event.what)
 
     def say_of_version(self, spec: Spec, text: str, level: int = logging.INFO) -> None:
         fields = {"model": spec.model, "version": spec.version}

@@ -1,10 +1,13 @@
 """Whether a version shares a replica, what it reserves, and how many replicas it gets."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
-from serving.config.models import ModelConfig, Replicas, Resources
+from serving.config.models import ModelConfig, Replicas
 from serving.config.server import ServerConfig
-from serving.lifecycle.state import Host, Instance, Spec
+from serving.core.specs import Reservation, Spec
+from serving.lifecycle.state import Instance
 
 # Small versions share replicas when there are more versions than this.
 FEW = 6
@@ -14,42 +17,40 @@ SHARED_VERSIONS, SHARED_BYTES = 128, 512 << 20
 AUTOMATIC_GPU_SHARE = 0.01
 
 
-def resources(spec: Spec, config: ServerConfig) -> Resources:
-    asked = spec.resources
-    defaults = {"cpus": config.replica_cpus, "gpus": config.replica_gpus}
-    return asked.model_copy(update={k: v for k, v in defaults.items() if getattr(asked, k) is None})
+def _asked(spec: Spec, config: ServerConfig) -> Reservation:
+    cpus, gpus = spec.resources.cpus, spec.resources.gpus
+    return replace(
+        spec.resources,
+        cpus=config.replica_cpus if cpus is None else cpus,
+        gpus=config.replica_gpus if gpus is None else gpus,
+    )
 
 
-def may_share(spec: Spec, model: ModelConfig, config: ServerConfig, crowd: int) -> bool:
-    """`crowd` counts the versions of all models."""
+def may_share(spec: Spec, model: ModelConfig, config: ServerConfig, version_count: int) -> bool:
+    """`version_count` is that of all models."""
     if spec.traits.stateful is not False or spec.isolation == "dedicated":
         return False
     if spec.isolation == "shared":
         return True
-    reserves = resources(spec, config).reserves
+    reserves = bool(_asked(spec, config))
     many = model.replicas or (config.num_replicas or 1) > 1
     small = spec.size <= SMALL_BYTES and not spec.options.op_libraries
-    return crowd > FEW and small and not reserves and not many and model.swap == "load_first"
-
-
-def has_room(host: Host, spec: Spec) -> bool:
-    size = spec.size + sum(each.size for each in host.specs.values())
     return (
-        host.shared
-        and not host.closed
-        and len(host.specs) < SHARED_VERSIONS
-        and size <= SHARED_BYTES
+        version_count > FEW and small and not reserves and not many and model.swap == "load_first"
     )
 
 
-def dedicated_host(name: str, spec: Spec, config: ServerConfig, gpus: int) -> Host:
-    asked = resources(spec, config)
+def has_room(held: Sequence[Spec], spec: Spec) -> bool:
+    """Whether a shared host that holds these can take one more."""
+    size = spec.size + sum(each.size for each in held)
+    return len(held) < SHARED_VERSIONS and size <= SHARED_BYTES
+
+
+def reserve(spec: Spec, config: ServerConfig, gpus: int) -> tuple[Reservation, bool]:
+    """What each of a version's own replicas reserves, and whether it takes a GPU unasked."""
+    asked = _asked(spec, config)
     automatic = asked.gpus is None and spec.traits.uses_gpu and bool(gpus or asked.accelerator_type)
-    if automatic:
-        asked = asked.model_copy(update={"gpus": AUTOMATIC_GPU_SHARE})
-    return Host(
-        name, False, asked, spread_gpus=automatic, stateful=spec.traits.stateful is not False
-    )
+    return replace(asked, gpus=AUTOMATIC_GPU_SHARE) if automatic else asked, automatic
 
 
 def bounds(
@@ -66,11 +67,15 @@ def bounds(
     return Replicas(min=count, max=count)
 
 
-def scale(instance: Instance, limits: Replicas, calls: int, now: float) -> None:
+def scale(instance: Instance, limits: Replicas, calls: int, now: float) -> Instance:
     """Up at once, and down only after a quiet spell."""
-    needed = math.ceil(calls / limits.target_calls)
-    if needed >= instance.replicas:
-        instance.replicas, instance.busy_at = needed, now
+    needed, replicas, busy_at = math.ceil(calls / limits.target_calls), instance.replicas, now
+    if limits.min == limits.max:
+        return replace(instance, replicas=limits.min)
+    if needed >= replicas:
+        replicas = needed
     elif now - instance.busy_at >= limits.scale_down_seconds:
-        instance.replicas, instance.busy_at = max(needed, instance.replicas // 2), now
-    instance.replicas = max(limits.min, min(limits.max, instance.replicas))
+        replicas = max(needed, replicas // 2)
+    else:
+        busy_at = instance.busy_at
+    return replace(instance, replicas=max(limits.min, min(limits.max, replicas)), busy_at=busy_at)

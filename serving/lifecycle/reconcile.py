@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from serving.core.record import Record
+from serving.core.specs import Spec
 from serving.lifecycle import policy
-from serving.lifecycle.record import Record
-from serving.lifecycle.state import Instance, Model, Phase, Spec
+from serving.lifecycle.state import Instance, Model, Phase
 
 
 @dataclass
@@ -15,37 +16,42 @@ class Plan:
     serving: dict[int, Instance] = field(default_factory=dict)
     default: int | None = None
     labels: dict[str, int] = field(default_factory=dict)
+    candidate_version: int | None = None
     candidate: Instance | None = None
 
 
 def reconcile(model: Model, record: Record, now: float) -> Plan:
     """Move toward the aspired versions. What clients use stays until something can replace it."""
     live = model.in_phase(Phase.LOADING, Phase.LOADED, Phase.READY)
-    if model.removed:
+    if model.desired.removed:
         return Plan(unload=live)
+    status, listing, ready = model.status, model.listing, model.in_phase(Phase.READY)
+    aspired = policy.aspire(model, record, {each.spec.version for each in ready}, now)
     # Of two instances of one version, the later is the replacement.
-    ready = {each.spec.version: each for each in live if each.phase is Phase.READY}
-    aspired = policy.aspire(model, record, ready, now)
-    usable = {
-        v: each for v, each in ready.items() if v not in aspired.withheld or v in model.serving
-    }
-    plan = Plan(tuple(sorted(aspired.all() & model.listing.folders.keys(), reverse=True)))
+    usable = {e.spec.version: e for e in ready if _may_serve(model, record, aspired, e)}
+    plan = Plan(tuple(sorted(aspired.all() & listing.folders.keys(), reverse=True)))
 
-    fallback = [model.default, *aspired.stand_ins]
+    fallback = [status.default, *aspired.stand_ins]
     plan.default = next((v for v in (*aspired.by_policy, *fallback) if v in usable), None)
     for label, target in policy.label_targets(model).items():
-        before = model.labels.get(label)
+        before = status.labels.get(label)
         plan.labels[label] = before if target not in usable and before in usable else target
 
     keep = {*aspired.by_policy, *aspired.pinned, plan.default, *plan.labels.values()}
-    unread = set(plan.aspired) - model.listing.found.keys()
-    if unread or model.listing.problem or not model.listing.folders:
+    unread = set(plan.aspired) - listing.found.keys()
+    if unread or not listing.folders or (listing.problem and plan.default == status.default):
         keep |= model.serving.keys()  # Too little is known to take anything away.
+    if model.has_moved and aspired.candidate is not None:
+        keep |= model.serving.keys()
     plan.serving = {version: each for version, each in usable.items() if version in keep}
-    if aspired.candidate is not None:
-        plan.candidate = ready.get(aspired.candidate)
+    plan.candidate_version = status.candidate_version if unread else aspired.candidate
+    for each in ready:
+        untried = each.spec.version == plan.candidate_version and each not in plan.serving.values()
+        if untried and each.spec == model.spec(each.spec.version):
+            plan.candidate = each
 
-    specs = [spec for version in plan.aspired if (spec := model.spec(version))]
+    barred = (aspired.withheld & model.serving.keys()) - {aspired.candidate}
+    specs = [spec for v in plan.aspired if v not in barred and (spec := model.spec(v))]
     for each in live:
         if each.phase is Phase.READY:
             if each is not plan.serving.get(each.spec.version) and each is not plan.candidate:
@@ -54,12 +60,23 @@ def reconcile(model: Model, record: Record, now: float) -> Plan:
             not unread or each.spec.base_path != model.config.base_path
         ):
             plan.unload.append(each)
-    if not unread and not model.listing.problem:
+    if listing.problem:  # A node may still have the files of a version that an operator wants back.
+        specs = [s for s in specs if s.version == record.promoted and s.version not in usable]
+    if not unread:
         present = [each.spec for each in live if not each.stale and each not in plan.unload]
         plan.load = [spec for spec in specs if spec not in present and _is_due(model, spec, now)]
     if plan.load and model.config.swap == "unload_first":
         _unload_first(model, plan)
     return plan
+
+
+def _may_serve(model: Model, record: Record, aspired: policy.Aspired, instance: Instance) -> bool:
+    spec = instance.spec
+    if model.status.serving.get(spec.version) == instance.id:
+        return True
+    if (spec.version, spec.fingerprint) == (record.promoted, record.promoted_fingerprint):
+        return True
+    return spec.version not in aspired.withheld and spec == model.spec(spec.version)
 
 
 def _is_due(model: Model, spec: Spec, now: float) -> bool:
@@ -71,6 +88,8 @@ def _is_due(model: Model, spec: Spec, now: float) -> bool:
         return True
     if model.config.swap == "unload_first" and model.serving:
         return False  # Each retry would open a new gap.
+    if failure.error.passing and failure.at < model.listing.recovered_at:
+        return True
     return failure.retry_at is not None and failure.retry_at <= now
 
 

@@ -1,89 +1,25 @@
-"""What the manager knows about models, their versions and the replicas that hold them."""
+"""What one model's `step` is given, and what it gives. All of it is frozen."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import NamedTuple
+from typing import Any
 
-from serving.config.models import BatchingConfig, ModelConfig, Resources
-from serving.errors import Code
-from serving.lifecycle.evidence import Evidence
-from serving.lifecycle.record import Record
-from serving.lifecycle.table import Address
-from serving.loaders.base import Inspection, LoadOptions
-from serving.protocol.signature import Rows
-
-
-@dataclass(frozen=True)
-class Found:
-    """A version's files, as the last poll saw them."""
-
-    folder: str
-    fingerprint: str  # Of what the files that it uses hold.
-    size: int = 0
-    changing: bool = False
-    problem: str = ""
-    traits: Inspection = field(default_factory=Inspection)
-    stamp: str = ""  # Of when they were written.
-    format_1_fingerprint: str = ""
-    unsettled: str = ""  # Why it may not have all arrived.
+from serving.config.models import ModelConfig
+from serving.config.server import ServerConfig
+from serving.core.evidence import Evidence
+from serving.core.record import Record
+from serving.core.reports import Stuck
+from serving.core.routes import Address
+from serving.core.specs import Info, Listing, LoadError, LoadOptions, Reservation, Spec
 
 
 @dataclass(frozen=True)
-class Listing:
-    folders: dict[int, str] = field(default_factory=dict)
-    found: dict[int, Found] = field(default_factory=dict)  # Only versions that matter are read.
-    problem: str = ""
-    listed_at: float = 0.0
-    checked_at: float = 0.0  # When `found` was last read afresh.
-
-
-@dataclass(frozen=True)
-class Spec:
-    """Everything that decides what a load gives. Where it differs, a new load is needed."""
-
-    model: str
-    version: int
-    base_path: str
-    folder: str
-    fingerprint: str
-    size: int
-    traits: Inspection
-    platform: str
+class Desired:
+    config: ModelConfig
     options: LoadOptions
-    resources: Resources
-    isolation: str | None
-    stamp: str = field(default="", compare=False)
-
-
-@dataclass(frozen=True)
-class SignatureInfo:
-    rows: Rows
-    effect: str = ""  # What writes state.
-    problem: str = ""  # Why it can never run.
-
-
-@dataclass(frozen=True)
-class Info:
-    """What a replica learned by loading."""
-
-    signature_defs: bytes = b""
-    batching: BatchingConfig | None = None
-    load_seconds: float = 0.0
-    warmup_seconds: float = 0.0
-    note: str = ""
-    signatures: dict[str, SignatureInfo] = field(default_factory=dict)
-
-    @property
-    def stateful(self) -> bool:
-        return any(each.effect for each in self.signatures.values())
-
-
-class Mishap(NamedTuple):
-    """Why a load failed."""
-
-    code: Code
-    message: str
-    warmup_seconds: float | None = None  # If it was the warmup that failed.
+    server: ServerConfig
+    removed: bool = False
 
 
 class Phase(Enum):
@@ -94,7 +30,7 @@ class Phase(Enum):
     STOPPING = "stopping"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Instance:
     """One load of one version."""
 
@@ -102,17 +38,16 @@ class Instance:
     spec: Spec
     since: float  # When it entered its phase.
     phase: Phase = Phase.LOADING
-    host: str | None = None  # None while it is scaled to zero.
+    shared: bool = False
     info: Info | None = None
     stale: bool = False  # It serves until another instance of the version takes over.
-    began: float | None = None  # When a replica started to load it.
-    progress_at: float = 0.0
     replicas: int = 1
     lent: int = 0  # Replicas given up to make room for its successor.
+    borrowed_at: float = 0.0  # When its forerunner last gave one up.
     busy_at: float = 0.0  # When it last needed all of `replicas`.
-    serial: int = 0  # The first routing table that shows its present state.
+    serial: int = 0  # The first routing table that shows its present role.
+    announced: bool = False  # Every gateway has had it in its table.
     mixing: frozenset[str] = frozenset()  # Signatures whose batches have failed a check.
-    stuck_runs: int = 0
 
     @property
     def stateful(self) -> bool:
@@ -125,33 +60,119 @@ class Instance:
 @dataclass(frozen=True)
 class Failure:
     spec: Spec
-    code: Code
-    message: str
+    error: LoadError
+    at: float
     count: int
     retry_at: float | None
-    warmup_seconds: float | None = None
+    spent: bool  # It has had all of --max_num_load_retries.
 
 
-@dataclass
-class Model:
-    config: ModelConfig
-    options: LoadOptions
-    record: Record | None = None  # None until the state file has been read.
-    listing: Listing = field(default_factory=Listing)
+@dataclass(frozen=True)
+class Trying:
+    """The instance that gets copies or a share of the calls."""
+
+    instance: str
+    stage: int
+    mirror_rate: float = 0.0
+    share: float = 0.0
+
+
+@dataclass(frozen=True)
+class Status:
+    """What `step` last decided. The next watcher gets it in the snapshot."""
+
     instances: dict[str, Instance] = field(default_factory=dict)
     failures: dict[int, Failure] = field(default_factory=dict)
-    isolated: set[int] = field(default_factory=set)  # Versions that crashed a shared replica.
-    removed: bool = False
-    # What the last plan decided.
+    isolated: frozenset[int] = frozenset()  # Versions that may not share a replica.
     aspired: tuple[int, ...] = ()
-    serving: dict[int, Instance] = field(default_factory=dict)
+    serving: dict[int, str] = field(default_factory=dict)  # Instances, by version.
     default: int | None = None
     labels: dict[str, int] = field(default_factory=dict)
-    candidate: Instance | None = None
-    ended: list[int] = field(default_factory=list)
-    warnings: tuple[str, ...] = ()
-    waiting: str = ""
-    shadowed: tuple[str, Evidence] | None = None
+    shares: dict[int, float] = field(default_factory=dict)
+    candidate_version: int | None = None
+    candidate: str | None = None  # Its instance, once that is ready.
+    trying: Trying | None = None
+    ended: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Running:
+    """What the fleet knows of one instance."""
+
+    host: str | None = None  # None before it is placed, while scaled to zero, and at its end.
+    holders: tuple[Address, ...] = ()
+    wanted_replicas: int = 0
+    started_replicas: int = 0
+    reservation: Reservation = field(default_factory=Reservation)
+    spread_gpus: bool = False
+    most_per_node: int | None = None
+    closed: bool = False  # Its shared host is being replaced.
+    outdated: bool = False  # Its host runs another release.
+    gone: bool = True  # No process has it in memory.
+    memory: int = 0  # Of its replicas, whatever else they hold.
+    neighbours: int = 0  # The other instances on its host.
+    began_at: float | None = None  # When a replica started to load it.
+    progress_at: float = 0.0
+    info: Info | None = None
+    error: LoadError | None = None
+    culprit: bool = False  # It has crashed a shared replica.
+    mixing: frozenset[str] = frozenset()
+    calls: int = 0
+    stuck: Stuck = field(default_factory=Stuck)
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a model's step needs to know of the rest of the server."""
+
+    version_count: int = 1  # Of all models.
+    gpu_share: int = 0  # The GPUs that fall to a model which takes them unasked.
+    next_serial: int = 1  # Of the routing table.
+    gateway_serial: float = 0  # Every gateway has this table, or a later one.
+    unique: str = ""  # Differs in every step, for naming instances.
+
+
+@dataclass(frozen=True)
+class Observed:
+    status: Status = field(default_factory=Status)
+    listing: Listing = field(default_factory=Listing)
+    record: Record | None = None  # None until the state file has been read.
+    running: Mapping[str, Running] = field(default_factory=dict)
+    evidence: Evidence = field(default_factory=Evidence)  # Of the present `trying`.
+    around: Surroundings = field(default_factory=Surroundings)
+
+
+class Model:
+    """A read-only view of one model, with the questions that the lifecycle asks of it."""
+
+    def __init__(self, desired: Desired, observed: Observed) -> None:
+        self.desired, self.observed = desired, observed
+        self.config, self.server = desired.config, desired.server
+        self.status, self.listing, self.record = observed.status, observed.listing, observed.record
+        instances = self.status.instances
+        self.serving = {v: instances[key] for v, key in self.status.serving.items()}
+        self.candidate = instances.get(self.status.candidate or "")
+        # The instance that answers calls which name no version.
+        self.incumbent = None if self.status.default is None else self.serving[self.status.default]
+
+    def changed(self, **fields: Any) -> "Model":
+        """With these fields of its status replaced."""
+        return Model(self.desired, replace(self.observed, status=replace(self.status, **fields)))
+
+    def with_instance(self, instance: Instance, **fields: Any) -> "Model":
+        instances = self.status.instances | {instance.id: replace(instance, **fields)}
+        return self.changed(instances=instances)
+
+    def running(self, instance: Instance) -> Running:
+        return self.observed.running.get(instance.id) or Running()
+
+    def in_phase(self, *phases: Phase) -> list[Instance]:
+        return [each for each in self.status.instances.values() if each.phase in phases]
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether the incumbent came from another base path than the config now names."""
+        return bool(self.incumbent and self.incumbent.spec.base_path != self.config.base_path)
 
     def spec(self, version: int) -> Spec | None:
         """None unless the version's files are whole."""
@@ -167,90 +188,31 @@ class Model:
             size=found.size,
             traits=found.traits,
             platform=config.model_platform,
-            options=self.options,
-            resources=config.resources,
+            options=self.desired.options,
+            resources=Reservation(**dict(config.resources)),
             isolation=config.isolation,
             stamp=found.stamp,
         )
-
-    def failure(self, version: int) -> Failure | None:
-        """A failure is forgotten when the files are written again, or the settings change."""
-        failure = self.failures.get(version)
-        return failure if failure and self.is_current(failure.spec) else None
 
     def is_current(self, spec: Spec) -> bool:
         """Whether nothing has been written to a version since `spec` was made."""
         now = self.spec(spec.version)
         return now is not None and (now, now.stamp) == (spec, spec.stamp)
 
-    def problem(self, version: int) -> str:
-        """Why a version cannot serve, if that is known."""
+    def failure(self, version: int) -> Failure | None:
+        """A failure is forgotten when the files are written again, or the settings change."""
+        failure = self.status.failures.get(version)
+        return failure if failure and self.is_current(failure.spec) else None
+
+    def files_problem(self, version: int) -> str:
+        """Why the files that a version has now cannot serve, if that is known."""
         found, failure = self.listing.found.get(version), self.failure(version)
-        if version in self.serving:
-            return ""
-        return failure.message if failure else found.problem if found else ""
+        return failure.error.message if failure else found.problem if found else ""
 
-    def in_phase(self, *phases: Phase) -> list[Instance]:
-        return [instance for instance in self.instances.values() if instance.phase in phases]
+    def problem(self, version: int) -> str:
+        return "" if version in self.serving else self.files_problem(version)
 
-
-@dataclass
-class HeardReplica:
-    address: Address
-    seen_at: float
-    loaded: frozenset[str] = frozenset()
-    memory: int = 0
-
-
-@dataclass
-class Host:
-    """A Serve deployment: one instance's own, or one that small versions share."""
-
-    name: str
-    shared: bool
-    resources: Resources
-    spread_gpus: bool = False
-    most_per_node: int | None = None
-    stateful: bool = False
-    has_neighbours: bool = False  # Something was serving when it was placed, so it loads gently.
-    count: int = 1
-    specs: dict[str, Spec] = field(default_factory=dict)
-    replicas: dict[str, HeardReplica] = field(default_factory=dict)
-    closed: bool = False  # Takes no more versions.
-    suspects: set[str] = field(default_factory=set)  # Instances that had calls when it died.
-    suspected_at: float = 0.0
-    most_loaded: int = 0
-    settled_memory: int = 0  # Its memory when it first held that many.
-
-
-@dataclass(frozen=True)
-class Cluster:
-    """What Ray and Serve say of it."""
-
-    apps: set[str]
-    crashed: dict[str, str]  # The apps that cannot be started, and why.
-    gpus: tuple[int, ...]  # On each node.
-    dead_nodes: frozenset[str] = frozenset()
-
-
-@dataclass(frozen=True)
-class ReplicaReport:
-    host: str
-    address: Address
-    loading: frozenset[str] = frozenset()
-    loaded: frozenset[str] = frozenset()
-    infos: dict[str, Info] = field(default_factory=dict)
-    failures: dict[str, Mishap] = field(default_factory=dict)
-    mixing: dict[str, frozenset[str]] = field(default_factory=dict)  # Signatures, by instance.
-    crashed: frozenset[str] = frozenset()  # Were loading when this replica's forerunner died.
-    memory: int = 0
-
-
-@dataclass(frozen=True)
-class Orders:
-    """The answer to a ReplicaReport."""
-
-    keep: set[str] = field(default_factory=set)
-    load: dict[str, Spec] = field(default_factory=dict)
-    describe: set[str] = field(default_factory=set)  # Instances whose Info is wanted.
-    replacing: bool = False  # Another replica of the host holds what this one is to load.
+    def is_idle(self, instance: Instance) -> bool:
+        """Every gateway knows of the instance's present role, and has no call for it."""
+        known = self.observed.around.gateway_serial >= instance.serial
+        return known and not self.running(instance).calls

@@ -3,14 +3,15 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from serving import plugins
-from serving.protocol.predict import Run
-from serving.protocol.signature import Signature, Tensors, signature_def_map
+from serving.core.specs import Inspection, LoadOptions
+from serving.core.tensors import Run, Signature, Tensors
+from serving.protocol.signature import signature_def_map
 
+__all__ = ["Inspection", "LoadOptions", "Loader", "Servable"]
 # A version of any platform may have these.
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 BATCHING_FILE = "batching_params.pbtxt"
@@ -19,34 +20,6 @@ _LITTER = re.compile(
     r"(^|/)(\.DS_Store|\._[^/]*|Thumbs\.db|desktop\.ini|\.git(keep|ignore)|\.nfs\w+|\.tenserve-\w+"
     r"|\.[^/]*\.sw[op]|[^/]*~|(__MACOSX|__pycache__|\.ipynb_checkpoints)/.*)$"
 )
-
-
-@dataclass(frozen=True)
-class LoadOptions:
-    """Every setting that takes a new load to change."""
-
-    tags: tuple[str, ...] = ("serve",)
-    freeze: bool = True
-    op_libraries: tuple[str, ...] = ()
-    prefer_tflite: bool = False
-    session_config: bytes = b""  # A ConfigProto.
-    cpus: float = 0.0
-    gpu_memory_fraction: float = 0.0
-    warmup: bool = True
-    warmup_iterations: int = 1
-    check_method_names: bool = False
-    tensor_content: bool = False
-    max_tensor_bytes: int = 1 << 30
-
-
-@dataclass(frozen=True)
-class Inspection:
-    stateful: bool | None = False  # None leaves it to the loaded signatures.
-    uses_gpu: bool = False
-    # The files that a load reads. None is all of them, but for what desktops and editors leave.
-    used: frozenset[str] | None = field(default=None, compare=False)
-    checksummed: frozenset[str] = frozenset()  # Files whose checksums another file holds.
-    has_assets: bool = False  # It has files that would load even if they were cut short.
 
 
 class Servable(ABC):

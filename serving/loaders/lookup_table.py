@@ -1,15 +1,13 @@
 """The `lookup_table` platform: keys to vectors, from a table.npz with `keys` and `values`."""
 
+import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from serving.errors import unusable
-from serving.loaders.base import Inspection, LoadOptions, Servable
-from serving.protocol.signature import (
+from serving.core.tensors import (
     DEFAULT_SIGNATURE,
-    PROTO_TYPES,
     PROVEN,
     STRING,
     Signature,
@@ -17,6 +15,9 @@ from serving.protocol.signature import (
     Tensors,
     TensorSpec,
 )
+from serving.errors import unusable
+from serving.loaders.base import Inspection, LoadOptions, Servable
+from serving.protocol.signature import PROTO_TYPES
 
 TABLE_FILE = "table.npz"
 
@@ -30,6 +31,8 @@ class LookupTableLoader:
         return Inspection(used=frozenset([TABLE_FILE]))
 
     def load(self, path: Path, options: LoadOptions) -> Servable:
+        if not zipfile.is_zipfile(path / TABLE_FILE):
+            raise unusable(f"{TABLE_FILE} is cut short, or was not written by np.savez.")
         with np.load(path / TABLE_FILE) as arrays:
             if not {"keys", "values"} <= set(arrays):
                 raise unusable(f"{TABLE_FILE} needs the arrays `keys` and `values`.")

@@ -8,9 +8,9 @@ from typing import Any
 import flatbuffers
 import numpy as np
 
+from serving.core.tensors import DEFAULT_SIGNATURE, STRING, Signature, Tensors, TensorSpec
 from serving.errors import invalid, unusable
 from serving.loaders.base import Inspection, LoadOptions, Servable
-from serving.protocol.signature import DEFAULT_SIGNATURE, STRING, Signature, Tensors, TensorSpec
 
 TFLITE_FILE = "model.tflite"
 # Op codes, from TFLite's schema.

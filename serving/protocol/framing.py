@@ -61,10 +61,13 @@ def decompress(data: bytes | memoryview, encoding: bytes, limit: int) -> bytes:
     return plain
 
 
-def grpc_message(body: bytes) -> memoryview:
+def grpc_message(body: bytes, limit: int) -> memoryview:
     """The one message of a unary call, compressed if `body[0]` is set."""
-    if len(body) - 5 != int.from_bytes(body[1:5], "big") or body[0] > 1:
+    size = len(body) - 5
+    if size != int.from_bytes(body[1:5]) or body[0] > 1:
         raise ServingError(Code.INTERNAL, "The call must carry exactly one whole gRPC message.")
+    if size > limit:
+        raise too_large(limit)
     return memoryview(body)[5:]
 
 

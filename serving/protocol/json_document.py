@@ -4,16 +4,20 @@ import json
 import math
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import orjson
 import simdjson
 
+from serving.core.tensors import MAX_RANK, Tensor
 from serving.errors import invalid
-from serving.protocol.signature import MAX_RANK, Tensor
+from serving.protocol import json_arrays
 from serving.protocol.wire import Buffer
 
+_LARGE_BODY, HUGE_BODY = 2048, 4 << 20
+_BYTES_PER_VALUE = 100  # While it is a Python object.
 _BOM = b"\xef\xbb\xbf"
 _STRING = rb'"(?:[^"\\]++|\\.)*+"?'
 _NON_FINITE = re.compile(_STRING + rb"|(NaN|Inf(?:inity)?)", re.DOTALL)
@@ -42,8 +46,27 @@ class Block:
             return None
 
 
-def parse(body: Buffer) -> dict[str, Any]:
+def parse_tensors(body: Buffer, max_bytes: int) -> dict[str, Any]:
+    """Like `parse`, with a Block or a Span for each large array of numbers."""
+    if len(body) > HUGE_BODY:
+        text = _as_bytes(body)
+        _check_count(text.count(b'"') // 2 + text.count(b"{"), max_bytes)
+        return json_arrays.parse_with_spans(text, partial(parse, max_bytes=max_bytes))
+    return (len(body) > _LARGE_BODY and parse_large(body)) or parse(body, max_bytes)
+
+
+def _check_count(values: int, max_bytes: int) -> None:
+    if values * _BYTES_PER_VALUE > max_bytes:
+        raise invalid(
+            f"The body has over {max_bytes // _BYTES_PER_VALUE} JSON values outside long lists of "
+            "numbers (--max_tensor_bytes). Send each input as one list, or use gRPC."
+        )
+
+
+def parse(body: Buffer, max_bytes: int = 1 << 30) -> dict[str, Any]:
     """JSON, with an optional BOM and with bare NaN, Inf and Infinity."""
+    if len(body) > HUGE_BODY:
+        _check_count(sum(map(_as_bytes(body).count, (b",", b"[", b"{"))), max_bytes)
     try:
         document = orjson.loads(body)
     except orjson.JSONDecodeError:

@@ -1,16 +1,20 @@
 """Parsed JSON values to arrays, and arrays to JSON."""
 
 import binascii
+import math
 import warnings
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import orjson
+import simdjson
 
+from serving.core.tensors import MAX_RANK, STRING, Tensor, is_float
 from serving.errors import invalid
-from serving.protocol.json_document import Block
-from serving.protocol.signature import MAX_RANK, STRING, Tensor, is_float
+from serving.protocol.json_arrays import Span
+from serving.protocol.json_document import Block, parse
 
 _NUMPY = orjson.OPT_SERIALIZE_NUMPY
 _LETTER_N = ord("n")
@@ -53,6 +57,8 @@ def to_bytes(value: Any) -> bytes:
 def decode(value: Any, dtype: np.dtype[Any]) -> Tensor:
     if type(value) is Block:
         return _decode_block(value, dtype)
+    if type(value) is Span:
+        return _decode_span(value, dtype)
     if type(value) is list and dtype in _WIDE_FLOATS and _NUMBERS.issuperset(map(type, value)):
         return np.array(value, dtype)
     shape: list[int] = []
@@ -69,7 +75,7 @@ def decode(value: Any, dtype: np.dtype[Any]) -> Tensor:
             raise invalid(f"Lists are nested more than {MAX_RANK} deep.")
         shape.append(sizes.pop())
         value = value[0] if len(value) == 1 else list(chain.from_iterable(value))
-    if Block in types:
+    if Block in types or Span in types:
         parts = [decode(item, dtype) for item in value]
         if len({part.shape for part in parts}) > 1 or len(shape) + parts[0].ndim > MAX_RANK:
             raise invalid("Lists must be rectangular, but their shapes differ.")
@@ -96,13 +102,41 @@ def _leaves(values: list[Any], types: set[type], dtype: np.dtype[Any]) -> Tensor
         raise invalid(f"A value is out of range for {dtype}.") from error
 
 
-def _decode_block(block: Block, dtype: np.dtype[Any]) -> Tensor:
+def _narrowed(block: Block, dtype: np.dtype[Any]) -> Tensor | None:
+    """None if a value does not fit the dtype."""
     kind = "f" if is_float(dtype) else dtype.kind
     if kind in "fiu" and (wide := block.numbers(kind)) is not None:
         narrow = wide.astype(dtype, copy=False)
         if kind == "f" or narrow is wide or (narrow == wide).all():
             return narrow
-    return decode(block.node.as_list(), dtype)  # Names what is wrong.
+    return None
+
+
+def _decode_block(block: Block, dtype: np.dtype[Any]) -> Tensor:
+    values = _narrowed(block, dtype)
+    return decode(block.node.as_list(), dtype) if values is None else values  # Names what is wrong.
+
+
+def _decode_span(span: Span, dtype: np.dtype[Any]) -> Tensor:
+    shape, at, parser = span.shape(), 0, simdjson.Parser()
+    flat = np.empty(math.prod(shape), dtype)
+    for text, count in span.pieces():
+        values = _decode_piece(text, dtype, parser)
+        if len(values) != count:
+            raise invalid("Lists must be rectangular, and one this long cannot hold empty ones.")
+        flat[at : (at := at + count)] = values
+    return flat.reshape(shape)
+
+
+def _decode_piece(text: bytes, dtype: np.dtype[Any], parser: Any) -> Tensor:
+    """All the values in an array, which may be ragged."""
+    with suppress(ValueError, RuntimeError):
+        if (values := _narrowed(Block(parser.parse(text), (-1,)), dtype)) is not None:
+            return values
+    leaves = parse(b'{"":%b}' % text)[""]
+    while list in (types := set(map(type, leaves))):
+        leaves = [leaf for each in leaves for leaf in (each if type(each) is list else (each,))]
+    return _leaves(leaves, types, dtype)
 
 
 def encode(tensor: Tensor, name: str) -> bytes:

@@ -6,17 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from serving.core.tensors import BFLOAT16, MAX_RANK, STRING, Tensor
 from serving.errors import Code, ServingError, invalid
 from serving.protocol import protos, wire
-from serving.protocol.signature import (
-    BFLOAT16,
-    MAX_RANK,
-    NUMPY_TYPES,
-    PROTO_TYPES,
-    STRING,
-    Tensor,
-    type_name,
-)
+from serving.protocol.signature import NUMPY_TYPES, PROTO_TYPES, type_name
 
 _FIELDS: dict[np.dtype[Any], str] = {
     **{np.dtype(name): "int_val" for name in ("int8", "int16", "int32", "uint8", "uint16")},

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from serving import plugins
 from serving.errors import unusable
-from serving.sources.storage import local_path, open_store, scheme
+from serving.storage import local_path, open_store, scheme
 
 MAX_FILES = 100_000
 

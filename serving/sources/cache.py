@@ -10,11 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from serving.core.specs import Spec
 from serving.errors import Code, ServingError, unusable
-from serving.lifecycle.state import Spec
+from serving.locks import locked
 from serving.sources import contents
 from serving.sources.base import File, Source, open_source
-from serving.sources.storage import local_path, private_folder
+from serving.storage import local_path, private_folder
 
 _PARALLEL_DOWNLOADS = 8
 
@@ -56,24 +57,13 @@ def staged(spec: Spec, cache: Path, limit: int) -> Iterator[Path]:
 
 
 def _fill(entry: Path, source: Source, spec: Spec, limit: int, locks: ExitStack) -> None:
-    locks.enter_context(_locked(entry.with_suffix(".lock"), fcntl.LOCK_SH))
-    with _locked(entry.with_suffix(".download"), fcntl.LOCK_EX):
+    locks.enter_context(locked(entry.with_suffix(".lock"), fcntl.LOCK_SH))
+    with locked(entry.with_suffix(".download"), fcntl.LOCK_EX):
         if not entry.exists():
             files = _unchanged_files(source, spec)
             evict(entry.parent, limit - sum(file.size for file in files.values()))
             _download(source, spec, files, entry)
     os.utime(entry)
-
-
-@contextmanager
-def _locked(path: Path, how: int) -> Iterator[None]:
-    while True:
-        with path.open("a") as file:
-            fcntl.flock(file, how)
-            # Whoever held it last may have deleted it, and then this lock guards nothing.
-            if os.fstat(file.fileno()).st_nlink:
-                yield
-                return
 
 
 def _download(source: Source, spec: Spec, files: dict[str, File], entry: Path) -> None:
@@ -118,7 +108,7 @@ def evict(cache: Path, limit: int) -> None:
     for _, size, lock in sorted(entries):
         if total <= limit:
             return
-        with suppress(BlockingIOError), _locked(lock, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        with suppress(BlockingIOError), locked(lock, fcntl.LOCK_EX | fcntl.LOCK_NB):
             shutil.rmtree(lock.with_suffix(".partial"), ignore_errors=True)
             with suppress(FileNotFoundError):
                 shutil.rmtree(lock.with_suffix("").rename(lock.with_suffix(".partial")))

@@ -8,7 +8,6 @@ from contextlib import suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from fsspec.callbacks import Callback
 
@@ -17,7 +16,7 @@ from serving.loaders.base import LoadOptions, find_loader
 from serving.sources.arrival import MANIFEST, UPLOADING, manifest
 from serving.sources.base import LocalSource, open_source
 from serving.sources.scan import explain_mistake, version_folders
-from serving.sources.storage import local_path, open_store
+from serving.storage import create_once, local_path, open_store
 
 Progress = Callable[[int], object]  # Told of each further number of bytes.
 
@@ -89,7 +88,7 @@ def _upload(
     store, root = open_store(base_path)
     for number in numbers:
         marker = f"{root}/{number}/{UPLOADING}"
-        if _create(store, marker):
+        if create_once(store, marker, b"uploading\n"):
             # A quicker publisher may have come and gone since the listing.
             if open_source(base_path).files(str(number)).keys() <= {UPLOADING}:
                 break
@@ -106,20 +105,6 @@ def _upload(
         raise
     store.rm_file(marker)
     return number
-
-
-def _create(store: Any, path: str) -> bool:
-    """False if another writer has created it."""
-    try:
-        store.pipe_file(path, b"uploading\n", mode="create")
-    except OSError as error:
-        # S3 tells the loser of a close race with a 409, which s3fs does not translate.
-        reply = getattr(error.__cause__, "response", None)
-        status = isinstance(reply, dict) and reply["ResponseMetadata"]["HTTPStatusCode"]
-        if isinstance(error, FileExistsError) or status in (409, 412):
-            return False
-        raise
-    return True
 
 
 class _Bytes(Callback):  # type: ignore[misc]

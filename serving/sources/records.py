@@ -1,13 +1,22 @@
 """Keeps each model's Record as a JSON file under --state_dir."""
 
+import fcntl
 import hashlib
 import re
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import msgspec
 
-from serving.errors import describe, redact, unusable
-from serving.lifecycle.record import FORMAT, Record
-from serving.sources.storage import read_small_file, write_atomically
+from serving.core.record import FORMAT, Edit, Record, edited
+from serving.errors import ServingError, describe, redact, unusable
+from serving.locks import locked
+from serving.storage import create_once, local_path, open_store, read_small_file, write_atomically
+
+# On an object store, a lock that one writer has held this long was left by one that died.
+ABANDONED_LOCK_SECONDS = 20.0
 
 
 class _Head(msgspec.Struct):
@@ -21,14 +30,20 @@ def record_url(state_dir: str, name: str, base_path: str) -> str:
 
 def read_record(url: str) -> Record:
     try:
-        data = read_small_file(url)
+        return decode(read_small_file(url), url)
     except (FileNotFoundError, NotADirectoryError):
-        return Record(FORMAT)
+        return Record()
+    except ServingError:
+        raise
     except Exception as error:  # Each store has its own.
         raise unusable(f"Cannot read the state file {redact(url)}: {describe(error)}") from error
+
+
+def decode(data: bytes, url: str) -> Record:
     try:
-        if (found := msgspec.json.decode(data, type=_Head).format) == FORMAT:
-            return msgspec.json.decode(data, type=Record)
+        # Format 2 only adds fields, whose defaults are what format 1 meant.
+        if (found := msgspec.json.decode(data, type=_Head).format) in (1, FORMAT):
+            return msgspec.structs.replace(msgspec.json.decode(data, type=Record), format=FORMAT)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise unusable(
             f"The state file {redact(url)} is damaged ({error}). Restore it, or delete it to "
@@ -37,5 +52,43 @@ def read_record(url: str) -> Record:
     raise unusable(f"The state file {redact(url)} has format {found}: upgrade tenserve.")
 
 
-def write_record(url: str, record: Record) -> None:
-    write_atomically(url, msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+def encode(record: Record) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(record)) + b"\n"
+
+
+def next_revision(stored: Record, known: Record, edits: Sequence[Edit]) -> Record:
+    """`known` is the last revision that this server saw. It stands in for a file that is gone."""
+    record = edited(stored if stored.revision > known.revision else known, edits)
+    record.revision += 1
+    return record
+
+
+def update_record(url: str, known: Record, edits: Sequence[Edit]) -> Record:
+    """Apply edits to the newest revision, which another server may have written, and store it."""
+    with _exclusive(url):
+        record = next_revision(read_record(url), known, edits)
+        write_atomically(url, encode(record))
+    return record
+
+
+@contextmanager
+def _exclusive(url: str) -> Iterator[None]:
+    if path := local_path(url):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with locked(path.with_name(".lock"), fcntl.LOCK_EX):
+            yield
+        return
+    store, lock = open_store(f"{url}.lock")
+    holder, since = b"", 0.0
+    while not create_once(store, lock, uuid.uuid4().bytes):
+        with suppress(FileNotFoundError):
+            if (found := store.cat_file(lock)) != holder:
+                holder, since = found, time.monotonic()
+            elif time.monotonic() - since > ABANDONED_LOCK_SECONDS:
+                store.rm_file(lock)
+        time.sleep(0.1)
+    try:
+        yield
+    finally:
+        with suppress(Exception):  # The next writer breaks it in time.
+            store.rm_file(lock)

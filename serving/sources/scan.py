@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from serving.core.specs import Found, Listing
 from serving.errors import ServingError, describe, redact, unusable
-from serving.lifecycle.state import Found, Listing
 from serving.loaders.base import LoadOptions, find_loader
 from serving.loaders.tensorflow.saved_model import KERAS_CURE, KERAS_SUFFIXES
 from serving.sources import arrival, contents
 from serving.sources.base import File, Source, open_source
-from serving.sources.storage import reconnect
+from serving.storage import reconnect
 
 _NOT_QUIET = (
     f"Its assets may still be arriving, so it waits until nothing has changed for "
@@ -51,6 +51,7 @@ class _Seen:
     changed_at: float  # When it appeared, or its files last changed. 0 if that was not seen.
     all_files: str = ""  # Their stamp.
     digests: contents.Digests = field(default_factory=dict)
+    found: Found | None = None
     settled: str = ""  # The last fingerprint that was known to have arrived.
 
 
@@ -77,13 +78,27 @@ class Scanner:
                 for version in inspect
                 if version in folders
             }
-            self.last = Listing(folders, found, "", now, now if recheck else self.last.checked_at)
         except ServingError as error:
-            self.last = replace(self.last, problem=error.message)
+            return self._fail(error.message)
         except Exception as error:  # Each store has its own.
             reconnect(self._base_path)
-            self.last = replace(self.last, problem=f"Cannot list {self._shown}: {describe(error)}")
+            return self._fail(f"Cannot list {self._shown}: {describe(error)}")
+        for each in found.values():
+            self._seen[each.folder].found = each
+        checked_at = now if recheck else self.last.checked_at
+        recovered_at = now if self.last.problem else self.last.recovered_at
+        self.last = Listing(folders, found, "", now, checked_at, recovered_at)
         return self.last
+
+    def _fail(self, problem: str) -> Listing:
+        self.last = self.failed(problem)
+        return self.last
+
+    def failed(self, problem: str) -> Listing:
+        """The last listing, with every version ever read, since a rollback may want one of them."""
+        seen = {version: self._seen.get(name) for version, name in self.last.folders.items()}
+        found = {version: each.found for version, each in seen.items() if each and each.found}
+        return replace(self.last, found=found, problem=problem)
 
     def _folders(self) -> dict[int, str]:
         problem = f"{self._shown} has no versions. Export a model to {self._shown}/1/."

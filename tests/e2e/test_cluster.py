@@ -1,6 +1,7 @@
 """A head and two workers with three logical GPUs. The tests run in order, on one cluster."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +13,16 @@ import pytest
 from tests.e2e.test_lifecycle import faulty, install_plugin
 from tests.support.cluster import running_cluster
 from tests.support.models import write_table
-from tests.support.server import REPOSITORY, Server, Traffic, all_gone, is_open, until, write_config
+from tests.support.server import (
+    BIN,
+    REPOSITORY,
+    Server,
+    Traffic,
+    all_gone,
+    is_open,
+    until,
+    write_config,
+)
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +62,24 @@ def test_nodes_with_replicas_get_gateways_and_a_new_config_restarts_nothing_else
         cluster.deploy(cluster.table, other)
         cluster.wait_for("other", 1)
     assert (pids(cluster.replicas("t", 1)), gateways(cluster)) == (pids(replicas), listening)
+
+
+def test_an_upgrade_replaces_every_process_without_a_failed_call(cluster, tmp_path):
+    (installed,) = BIN.parent.glob("lib/*/site-packages/tenserve-*.dist-info")
+    shutil.copytree(installed, tmp_path / "tenserve-9.dist-info")
+    (tmp_path / "tenserve-9.dist-info/METADATA").write_text("Name: tenserve\nVersion: 9\n")
+    before = pids(cluster.replicas("t", 1)) | pids(gateways(cluster))
+    path = f"{tmp_path}:{os.environ['PYTHONPATH']}"
+    with Traffic(cluster, "t", table=True) as traffic:
+        cluster.app = {"runtime_env": {"env_vars": {"PYTHONPATH": path}}}
+        cluster.deploy(cluster.table)
+        until(lambda: not any(map(psutil.pid_exists, before)))
+        traffic.sees(1)
+    assert (
+        psutil.Process(cluster.wait_for_replicas("t", 1, 2)[0]["pid"])
+        .environ()["PYTHONPATH"]
+        .startswith(str(tmp_path))
+    )
 
 
 def test_python_callers(cluster):

@@ -14,7 +14,7 @@ from tensorflow_serving.apis import model_management_pb2, model_service_pb2_grpc
 
 from deployments.environment import token_file
 from serving.engine.warmup import WARMUP_FILE
-from serving.sources.storage import open_store
+from serving.storage import open_store
 from tests.support import stores
 from tests.support.models import write_table
 from tests.support.server import (
@@ -99,18 +99,13 @@ def test_swap_half_copy_and_fall_back(site, exports):
     until(lambda: site.log().count("swap: Found no folder") == 1)
 
 
-def test_ray_leaves_a_cpu_alone_only_during_a_load(site, exports):
-    allowed = os.sched_getaffinity(0)
-    (raylet,) = (each for each in site.processes() if each.name() == "raylet")
+def test_a_version_that_loaded_beside_calls_gets_every_cpu(site, exports):
     exports.publish(site.folder / "later/1", "affine", 1)
     site.serve("later")
     site.wait_for("later", 1)
-    until(lambda: os.sched_getaffinity(raylet.pid) == allowed)
     exports.publish(site.folder / "later/2", "affine", 2)
-    until(lambda: len(raylet.cpu_affinity()) == max(len(allowed) - 1, 1))
     site.wait_for("later", 2)
-    assert os.sched_getaffinity(site.replicas("later", 2)[0]["pid"]) == allowed
-    until(lambda: os.sched_getaffinity(raylet.pid) == allowed)
+    assert os.sched_getaffinity(site.replicas("later", 2)[0]["pid"]) == os.sched_getaffinity(0)
 
 
 def test_a_label_waits_for_a_corrupt_version_to_be_repaired(site, exports):
@@ -167,15 +162,16 @@ def test_a_bad_config_changes_nothing(site):
     assert b"tenserve_rejected_reloads_total 3" in site.get("/monitoring/prometheus/metrics").body
 
 
-def test_a_version_too_large_for_memory_is_refused(site):
-    base = write_table(site.folder / "large/1", 1)
-    site.serve("large", model_platform="lookup_table", isolation="shared")
+def test_a_version_too_large_for_memory_is_refused(site, exports):
+    base = exports.publish(site.folder / "large/1", "affine", 1)
+    site.serve("large", isolation="shared")
     site.wait_for("large", 1)
-    with Traffic(site, "large", table=True) as traffic:
-        write_table(base / "next", 2)
-        with (base / "next/weights").open("w") as sparse:
-            sparse.truncate(psutil.virtual_memory().total)
-        (base / "next").rename(base / "2")
+    with Traffic(site, "large") as traffic:
+        draft = shutil.copytree(base / "1", base / "draft")
+        os.truncate(
+            draft / "variables/variables.data-00000-of-00001", psutil.virtual_memory().total
+        )
+        draft.rename(base / "2")
         until(lambda: "unload_first" in site.version("large", 2)["reason"])
         traffic.sees(1)
 
@@ -201,7 +197,7 @@ def test_s3_with_an_outage(site, relay, tmp_path, monkeypatch):
     site.serve("remote", base_path="s3://bucket/t", model_platform="lookup_table")
     site.wait_for("remote", 1)
     with Traffic(site, "remote", table=True) as traffic:
-        relay.cut_on = b"GET /bucket/t/2/table.npz"
+        relay.cut_on, relay.spared = b"GET /bucket/t/2/table.npz", 1  # The watcher reads it first.
         publish(2)
         site.wait_for_warning("remote", "Cannot list")
         until(lambda: "remote version 2: failed to load" in site.log())
@@ -266,6 +262,31 @@ def test_versions_that_crash_a_shared_replica_move_out(site):
     assert site.predict("on_call", [13]).status == 503
     until(lambda: not site.version("on_call", 1)["shared"])
     assert site.predict("calm", [2]).status == 200
+    assert site.version("calm", 1)["shared"]
+
+
+def test_a_call_that_crashes_its_batch_fails_alone(site):
+    faulty(site.folder / "poison", 1, "crash on 13")
+    site.serve("poison", model_platform="faulty", batching={"batch_timeout_micros": 100_000})
+    site.wait_for("poison", 1)
+    with Traffic(site, "poison", table=True, threads=6, pause=0) as traffic:
+        traffic.sees(1, 50)
+        assert site.predict("poison", [13]).status == 503
+        traffic.sees(1, 50)
+
+
+def test_a_replica_whose_runs_never_end_is_replaced(site):
+    faulty(site.folder / "stuck", 1, "hang on 13")
+    site.serve("stuck", model_platform="faulty", max_concurrency=2)
+    site.wait_for("stuck", 1)
+    before = site.replicas("stuck", 1)[0]["pid"]
+    with site.channel() as channel:
+        for _ in range(2):
+            with pytest.raises(grpc.RpcError):
+                grpc_predict(channel, "stuck", np.array([13]), name="keys", timeout=0.3)
+    until(lambda: "runs do not end" in site.log())
+    assert site.predict("stuck", [2]).status == 200
+    until(lambda: not psutil.pid_exists(before))
 
 
 def reload(server, models, metadata=(), **fields):

@@ -4,6 +4,7 @@ import gzip
 import http.client
 import json
 import os
+import re
 import resource
 import socket
 import ssl
@@ -21,9 +22,11 @@ import pytest
 import yaml
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from deployments.environment import token_file
 from serving.engine.warmup import read_records
 from serving.protocol import protos
 from tests.support import stores
+from tests.support.gateway import PREDICT
 from tests.support.models import write_table
 from tests.support.server import (
     REPOSITORY,
@@ -288,10 +291,15 @@ def test_overload_is_refused_and_expired_or_abandoned_calls_never_run(server):
     def add(seconds=0.0):
         return server.predict("count", [seconds], "add")
 
-    start = add().json()["predictions"][0]
     with ThreadPoolExecutor(16) as pool, server.channel() as channel:
+        start = grpc_predict(channel, "count", [0], "add")[0]["y"]
+        slow = protos.PredictRequest(
+            model_spec={"name": "count", "signature_name": "add"},
+            inputs={"x": {"dtype": 1, "tensor_shape": {"dim": [{"size": 1}]}, "float_val": [7]}},
+        )
+        running = channel.unary_unary(PREDICT).future(slow.SerializeToString())
         assert (
-            failure(grpc_predict, channel, "count", [7], "add", timeout=0.5) == "DEADLINE_EXCEEDED"
+            failure(grpc_predict, channel, "count", [0], "add", timeout=0.5) == "DEADLINE_EXCEEDED"
         )
         body = b'{"signature_name": "add", "instances": [0]}'
         with socket.create_connection(("127.0.0.1", server.rest_port)) as leaving:
@@ -306,6 +314,7 @@ def test_overload_is_refused_and_expired_or_abandoned_calls_never_run(server):
         queued(server, 8)
         assert (add().status, server.predict("m").status) == (503, 200)
         assert [call.result().status for call in waiting] == [504] * 8
+        assert running.result()
         assert grpc_predict(channel, "count", [0], "add")[0]["y"] == start + 2
 
 
@@ -322,24 +331,27 @@ def test_a_slow_call_holds_up_no_other(server):
 
 
 def test_batching_changes_without_a_reload(server):
-    assert [
-        server.predict(name, [0], "size").json()["predictions"] for name in ("batched", "m")
-    ] == [[4], [1]]
+    def rows():
+        page = server.get("/metrics").body.decode()
+        found = re.findall(r"(?:input|processed)_batch_size_sum (.*)", page)
+        return np.array(found or [0, 0], float)
+
+    def rows_of(name, signature=""):
+        """Of callers, and in all, that batches held."""
+        before = rows()
+        assert server.predict(name, [0], signature).json() == {"predictions": [1]}
+        return list(rows() - before)
+
+    assert [rows_of("batched"), rows_of("batched", "size"), rows_of("m")] == [
+        [1, 4],
+        [0, 0],
+        [0, 0],
+    ]
+    assert "size: mixes rows" in server.command("status", "batched").stdout
     assert server.predict("batched", [0] * 5).status == 400
-    server.models[2]["batching"] = {"batch_timeout_micros": 60_000_000, "num_batch_threads": 1}
+    server.models[2]["batching"] = {"batch_timeout_micros": 60_000_000}
     write_config(server.folder / "models.json", server.models)
-    until(lambda: server.predict("batched", [0], "size").json()["predictions"] == [1])
-    with ThreadPoolExecutor(5) as pool:
-        pool.submit(server.predict, "batched", [1], "wait")
-        until(
-            lambda: (
-                {
-                    r.json()["predictions"][0]
-                    for r in pool.map(lambda _: server.predict("batched", [0], "size"), range(4))
-                }
-                - {1}
-            )
-        )
+    until(lambda: rows_of("batched") == [1, 1])
     assert server.log().count("batched version 1: loading") == 1
 
 
@@ -487,6 +499,16 @@ def test_tls_with_client_certificates_and_keys(tmp_path):
 
         whole = "server.crt", "client.key", "client.crt"
         assert call(whole, "key-a") == 1
+        secrets = (
+            "key-a",
+            pem["server.key"].splitlines()[5],
+            token_file(server.rest_port).read_text().strip(),
+        )
+        stored = server.ray_store()
+        assert (
+            b"lookup_table" in stored,
+            [each for each in secrets if each.encode() in stored],
+        ) == (True, [])
         assert (failure(call, whole, "key-b"), failure(call, whole[:1], "key-a")) == (
             "UNAUTHENTICATED",
             "UNAVAILABLE",

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from serving.sources.storage import open_store
+from serving.storage import open_store
 from tests.support import stores
 from tests.support.models import write_table
 from tests.support.server import REPOSITORY, Server, Traffic, until, write_config

@@ -38,6 +38,7 @@ class Cluster(Client):
     def __init__(self, home, nodes):
         super().__init__()
         self.home, self.nodes, self._dashboard = home, nodes, free_port()
+        self.app = {}  # More keys for the app in the Serve config.
         self.head = nodes.add_node(
             num_cpus=0,
             include_dashboard=True,
@@ -67,7 +68,7 @@ class Cluster(Client):
             "import_path": "deployments.app:build",
             "route_prefix": None,
             "args": args,
-        }
+        } | self.app
         document = {"proxy_location": "Disabled", "applications": [app] if models else []} | options
         (self.home / "serve.yaml").write_text(json.dumps(document, default=str))
         return self.home / "serve.yaml"

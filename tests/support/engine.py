@@ -6,10 +6,10 @@ from collections import deque
 import tensorflow as tf
 
 from serving.config.models import BatchingConfig
+from serving.core.calls import Call
 from serving.engine.runner import Runner
 from serving.engine.warmup import warm
 from serving.loaders.base import LoadOptions, find_loader
-from serving.protocol.messages import Call, Method
 from serving.sources.publish import check_export
 
 
@@ -45,12 +45,11 @@ def run(servable, signature="serving_default", **inputs):
     return servable.run(signature, inputs, servable.signatures[signature].output_names)
 
 
-def answer(runner, signature, inputs, batching=None, flags=0, reference=None, seconds=9):
+def answer(runner, signature, inputs, batching=None, options=None, seconds=9):
     """The replies to one message, which has a call for each of `inputs`."""
     bodies = [json.dumps({"signature_name": signature, "inputs": each}).encode() for each in inputs]
     calls = deque(
-        Call(i, Method.REST_PREDICT, flags, seconds, memoryview(b), reference)
-        for i, b in enumerate(bodies)
+        Call("rest/predict", memoryview(b), options, i, seconds) for i, b in enumerate(bodies)
     )
     done = deque()
     runner.answer(calls, done, None if batching is None else BatchingConfig(**batching).settings())

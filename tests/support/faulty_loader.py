@@ -22,6 +22,8 @@ class FaultyLoader(LookupTableLoader):
         def faulty_run(signature, inputs, outputs):
             if fault == "crash on 13" and 13 in inputs["keys"]:
                 os.abort()
+            if fault == "hang on 13" and 13 in inputs["keys"]:
+                threading.Event().wait()
             if fault == "wait":
                 threading.Event().wait(0.1)
             return run(signature, inputs, outputs)

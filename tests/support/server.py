@@ -171,6 +171,13 @@ class Server(Client):
     def titled(self, text):
         return with_title(self.processes(), text)
 
+    def ray_store(self):
+        """Every value in its Ray's key-value store."""
+        (gcs,) = self.titled("gcs_server")[:1]
+        (port,) = {each.laddr.port for each in gcs.net_connections() if each.status == "LISTEN"}
+        command = sys.executable, "-m", "tests.support.ray_store", f"127.0.0.1:{port}"
+        return subprocess.check_output(command, env=gcs.environ(), cwd=REPOSITORY)
+
     def memory(self):
         return sum(process.memory_full_info().pss for process in self.titled(""))
 

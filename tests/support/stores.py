@@ -77,6 +77,7 @@ class Relay:
         self.port, self._target = free_port(), target
         self.down = self.forbidden = False
         self.cut_on = None  # Go down when a request holds these bytes.
+        self.spared = 0  # But for so many such requests.
         self.conflict_on = None  # Answer such a request as S3 does the loser of a race.
         self.snap_after = None  # End one connection, after this many more bytes of replies.
         self.requests = []
@@ -96,7 +97,11 @@ class Relay:
             while data := source.recv(1 << 16):
                 if is_request:
                     self.requests.append(data.partition(b"\r\n")[0][:200])
-                    self.down |= bool(self.cut_on and self.cut_on in self.requests[-1])
+                    if self.cut_on and self.cut_on in self.requests[-1]:
+                        self.down, self.spared = (
+                            self.down or not self.spared,
+                            max(self.spared - 1, 0),
+                        )
                 if self.down:
                     break
                 if is_request and self.forbidden:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from serving.core.tensors import Independence, Rows, Signature
 from serving.loaders.tensorflow.analysis import loops
 from serving.loaders.tensorflow.analysis.effects import find_effects
 from serving.loaders.tensorflow.analysis.program import Body, OpDefs, TooComplex, link
@@ -10,7 +11,6 @@ from serving.loaders.tensorflow.analysis.rows.op import RULES
 from serving.loaders.tensorflow.analysis.rows.verdict import follow_rows
 from serving.loaders.tensorflow.graph import Graph
 from serving.protocol import protos
-from serving.protocol.signature import Independence, Rows, Signature
 
 
 @dataclass(frozen=True)

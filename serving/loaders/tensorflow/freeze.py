@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from serving.core.tensors import Tensor
 from serving.errors import unusable
 from serving.loaders.tensorflow import runtime
 from serving.loaders.tensorflow.analysis.dense import find_regions, foldable
 from serving.loaders.tensorflow.analysis.program import Node, Ref, link
 from serving.loaders.tensorflow.graph import Graph, node_name, pruned
 from serving.protocol import protos, tensor_proto
-from serving.protocol.signature import Tensor
 
 PREFIX, _SCRATCH = "tenserve_frozen", "tenserve_folding"
 # Biases and batch norms fit. Freezing the large weights as well makes a run only about 5% faster.

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from serving.core.tensors import Signature
 from serving.errors import ServingError, unusable
 from serving.protocol import protos, tensor_proto
-from serving.protocol.signature import Signature, read_spec
+from serving.protocol.signature import read_spec
 
 INIT_SIGNATURE = "__saved_model_init_op"
 _VARIABLES = ("VarHandleOp", "VariableV2", "Variable")

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
+from serving.core.tensors import STRING
 from serving.loaders.tensorflow import runnable, runtime
 from serving.loaders.tensorflow.analysis import effects
 from serving.loaders.tensorflow.analysis.program import Body, Node, link
 from serving.loaders.tensorflow.graph import Graph, node_name
 from serving.protocol import protos
-from serving.protocol.signature import STRING
 
 _SETTERS = ("InitializeTable", "LookupTableImport", "Assign")
 

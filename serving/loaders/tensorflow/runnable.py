@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from serving.core.tensors import STRING, Independence, Signature
 from serving.errors import Code, ServingError
 from serving.loaders.tensorflow import runtime
 from serving.loaders.tensorflow.analysis import dense
@@ -17,7 +18,6 @@ from serving.loaders.tensorflow.analysis.program import (
     operands,
     producers,
 )
-from serving.protocol.signature import STRING, Independence, Signature
 
 _READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "LookupTableFindV2")
 _PROBES = ("VarHandleOp", "HashTableV2")

@@ -7,15 +7,14 @@ times as long to import and three times the private memory.
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from importlib import import_module, util
 from pathlib import Path
 from typing import Any
 
 from serving.errors import Code, ServingError
 from serving.loaders.tensorflow.subnormals import CAN_FLUSH, FLUSHING, USUAL, set_mode
+from serving.protocol.bare_tensorflow import bare_tensorflow
 
 # Below this level, a failing op logs the data that it failed on.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -27,28 +26,11 @@ def python_api() -> Any:
     return tensorflow
 
 
-@contextmanager
-def _without_python_api() -> Iterator[None]:
-    """Lets TensorFlow's modules be imported without running its `__init__.py`."""
-    folders = [Path(folder, "tensorflow-plugins") for folder in sys.path]
-    if os.environ.get("TF_PLUGGABLE_DEVICE_LIBRARY_PATH") or any(map(os.path.isdir, folders)):
-        python_api()  # It loads the device plug-ins.
-    if "tensorflow" in sys.modules:
-        yield
-        return
-    spec = util.find_spec("tensorflow")
-    assert spec
-    package: Any = util.module_from_spec(spec)
-    # Another thread that imports it meanwhile waits for this module, then gets the real one.
-    package.__getattr__ = lambda name: getattr(import_module(__name__).python_api(), name)
-    sys.modules["tensorflow"] = package
-    try:
-        yield
-    finally:
-        del sys.modules["tensorflow"]
+_plugin_folders = [Path(folder, "tensorflow-plugins") for folder in sys.path]
+if os.environ.get("TF_PLUGGABLE_DEVICE_LIBRARY_PATH") or any(map(os.path.isdir, _plugin_folders)):
+    python_api()  # It loads the device plug-ins.
 
-
-with _without_python_api():
+with bare_tensorflow():
     from tensorflow.core.framework import kernel_def_pb2
     from tensorflow.core.protobuf import config_pb2, meta_graph_pb2
     from tensorflow.lite.python.interpreter import Interpreter

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from serving import machine
+from serving.core.tensors import STRING, Run, Tensor, Tensors, within_rounding
 from serving.errors import ServingError, describe, invalid, unusable
 from serving.loaders.base import LoadOptions, Servable
 from serving.loaders.tensorflow import custom_ops, facts, freeze, restore, runnable, runtime
@@ -28,8 +29,6 @@ from serving.loaders.tensorflow.session_config import (
 )
 from serving.priority import at_normal_priority
 from serving.protocol import protos
-from serving.protocol.predict import Run
-from serving.protocol.signature import STRING, Tensor, Tensors, within_rounding
 
 Compiled = Callable[[Sequence[Tensor]], list[Tensor]]
 _MAX_CALLABLES = 256

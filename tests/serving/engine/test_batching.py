@@ -11,16 +11,16 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deployments.replica.work import give_back
 from serving.config.models import BatchingConfig
+from serving.core.calls import Call, Fate, Options
+from serving.core.tensors import Signature, TensorSpec
 from serving.engine.batching import FIRST_CHECKS, pack
 from serving.engine.runner import Runner
 from serving.engine.warmup import warm
 from serving.errors import Code, invalid
 from serving.loaders.base import WARMUP_FILE, LoadOptions, Servable, find_loader
 from serving.protocol import protos, tfrecord
-from serving.protocol.messages import JUDGE, NOT_REPLAYED, NOT_RUN, REPLAY, Call, Method
-from serving.protocol.signature import Signature, TensorSpec
+from serving.transport.work import give_back
 from tests.support.engine import answer, batches, export, load, outputs, vector
 
 
@@ -112,8 +112,9 @@ def test_padding_uses_each_callers_own_first_element(runner):
 def test_a_signature_that_writes_state_runs_once_for_each_call(runner):
     counter = runner("counter")
     assert outputs(answer(counter, "add", [[1], [1], [1]], {})) == [[1], [2], [3]]
-    assert outputs(answer(counter, "add", [[1]], flags=REPLAY)) == [NOT_REPLAYED]
-    assert outputs(answer(counter, "serving_default", [[0]], flags=REPLAY)) == [[3]]
+    again = Options(replay=True)
+    assert answer(counter, "add", [[1]], options=again)[0].fate is Fate.NOT_REPLAYED
+    assert outputs(answer(counter, "serving_default", [[0]], options=again)) == [[3]]
 
 
 @given(st.lists(st.integers(1, 8), max_size=20), st.booleans())
@@ -132,16 +133,6 @@ def test_packing_keeps_every_row_in_order(sizes, split):
     assert all(
         sum(end - start for _, start, end in batch) <= settings.run_rows for batch in batches
     )
-
-
-def test_a_mirrored_call_is_compared_output_by_output(runner):
-    reference = b'{"outputs": [[1.0, 2.5], [4.0, 3.0]]}'
-    (reply,) = answer(
-        runner("echo"), "float32", [[[1, 2], [3, np.inf]]], flags=JUDGE, reference=reference
-    )
-    seen = reply.extra.differences["float32/y"]
-    assert (reply.body, reply.extra.non_finite) == (b"", True)
-    assert (seen.largest, seen.total, seen.rows, seen.agreeing_rows) == (1.0, 1.5, 2, 1)
 
 
 class Functions(Servable):
@@ -224,7 +215,7 @@ def test_a_model_of_a_fixed_batch_size_is_filled_up():
 def test_small_bodies_cannot_expand_past_the_limit_together(count, batching):
     shaped = {"x": {"dtype": 1, "tensor_shape": {"dim": [{"size": 1}, {"size": 250_000}]}}}
     body = memoryview(protos.PredictRequest(inputs=shaped).SerializeToString())
-    calls, done = deque(Call(i, Method.PREDICT, 0, 9, body) for i in range(count)), deque()
+    calls, done = deque(Call("grpc/predict", body, None, i, 9) for i in range(count)), deque()
     model = Functions(serving_default=lambda x: x.sum(1))
     tracemalloc.start()
     model.runner.answer(calls, done, BatchingConfig(**batching).settings())
@@ -239,13 +230,13 @@ def behind_a_slow_group(seconds_left, meanwhile):
     model = Functions(slow=lambda x: early.extend(meanwhile(todo, done)) or x, fast=lambda x: x)
     for index, name in enumerate(model.functions):
         body = json.dumps({"signature_name": name, "inputs": [1]}).encode()
-        todo.append(Call(index, Method.REST_PREDICT, 0, (9, seconds_left)[index], memoryview(body)))
+        todo.append(Call("rest/predict", memoryview(body), None, index, (9, seconds_left)[index]))
     model.runner.answer(todo, done, BatchingConfig().settings())
-    return [(reply.index, reply.code) for reply in (*early, *done)]
+    return [(reply.index, reply.fate or reply.code) for reply in (*early, *done)]
 
 
 def test_a_call_behind_a_slow_batch_can_be_given_back():
-    assert behind_a_slow_group(9, give_back) == [(1, NOT_RUN), (0, 0)]
+    assert behind_a_slow_group(9, give_back) == [(1, Fate.GIVEN_BACK), (0, 0)]
 
 
 def test_a_call_that_expires_behind_a_slow_batch_never_runs():

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from serving.lifecycle.capacity import loads_beside_calls
+from serving.core.reports import GatewayReport, ReplicaReport
+from serving.core.routes import Address
+from serving.lifecycle.fleet import Cluster
 from serving.lifecycle.journal import MAX_LOAD_SERIES, Journal
-from serving.lifecycle.state import Cluster, ReplicaReport
-from serving.lifecycle.table import GatewayReport
 from tests.serving.lifecycle.test_versions import world_with
 from tests.support.world import World
 
@@ -24,29 +24,35 @@ def test_small_versions_share_once_there_are_many(models, hosts):
 
 def test_a_shared_replica_that_grew_is_replaced_without_a_gap():
     world = crowd(8, shared_replica_growth_bytes=100)
-    ((name, host),) = world.manager.fleet.hosts.items()
-    (replica,) = host.replicas.values()
-    report = ReplicaReport(name, replica.address, loaded=replica.loaded)
-    world.manager.hear_replica(replace(report, memory=101), world.now)
+    ((name, host),) = world.controller.fleet.hosts.items()
+    (report,) = host.reports()
+    world.controller.hear_replica(replace(report, memory=101), world.now)
     assert all(world.run(1).serves(name="m3") == 1 for _ in range(30))
     assert len(world.replicas()) == 1
-    assert name not in world.manager.fleet.hosts
+    assert name not in world.controller.fleet.hosts
 
 
-def test_a_version_whose_call_crashed_a_shared_replica_moves_out():
+@pytest.mark.parametrize(
+    ("suspects", "alone", "successor", "sizes"),
+    [
+        pytest.param(1, False, {"faulted": True}, [1, 7], id="the only one with a call"),
+        pytest.param(1, True, {}, [1, 7], id="its call ran alone"),
+        pytest.param(2, False, {"faulted": True}, [8], id="one of two"),
+        pytest.param(1, False, {}, [8], id="killed from outside"),
+        pytest.param(1, False, {"faulted": True, "crashed": {"other"}}, [8], id="during a load"),
+    ],
+)
+def test_only_the_version_that_crashed_a_shared_replica_moves_out(
+    suspects, alone, successor, sizes
+):
     world = crowd(8)
-    instances = [world.manager.table.models[name].versions[1].instance for name in ("m2", "m3")]
-
-    def sizes():
-        return sorted(len(host.specs) for host in world.run().manager.fleet.hosts.values())
-
-    for instance in instances:
-        world.manager.hear_loss(instance, False, world.now)
-    assert sizes() == [8]
-    world.manager.hear_loss(instances[0], True, world.now)
-    assert sizes() == [1, 7]
-    world.manager.hear_loss(instances[1], False, world.now)
-    assert sizes() == [1, 1, 6]
+    for number in range(suspects):
+        world.controller.hear_loss(world.route(name=f"m{number}").instance, alone)
+    hosts = world.controller.fleet.hosts
+    report = ReplicaReport(next(iter(hosts)), Address("next", "node", ""), **successor)
+    world.controller.hear_replica(report, world.now)
+    world.run()
+    assert sorted(len(host.specs) for host in hosts.values()) == sizes
 
 
 @pytest.mark.parametrize(
@@ -60,7 +66,7 @@ def test_a_version_whose_call_crashed_a_shared_replica_moves_out():
     ],
 )
 def test_use_of_four_gpus(content, config, replicas, share):
-    (host,) = world_with({1: content}, {"gpus": 4}, **config).manager.fleet.hosts.values()
+    (host,) = world_with({1: content}, {"gpus": 4}, **config).controller.fleet.hosts.values()
     assert (host.count, host.resources.gpus) == (replicas, share)
 
 
@@ -71,7 +77,7 @@ def test_a_swap_on_full_gpus_goes_replica_by_replica(content, ends_on):
     )
     world.put(2, content)
     assert all(world.run(1).serves() for _ in range(200))
-    assert len(world.manager.table.models["m"].versions[ends_on].replicas) == 3
+    assert len(world.controller.table.models["m"].versions[ends_on].replicas) == 3
     assert world.replicas() == [3]
 
 
@@ -86,18 +92,7 @@ def test_a_swap_without_room_keeps_the_old_version_and_says_why():
     world = world_with({1: "good"}, {"gpus": 1}, resources={"gpus": 1})
     world.put(2)
     assert world.run(2000).serves() == 1
-    assert world.manager.models["m"].warnings == (
-        "version 2 waits for a node with room for gpus: 1.0.",
-    )
-
-
-@pytest.mark.parametrize("gpus", [1, 2], ids=["waits for room", "loads"])
-def test_calls_are_shielded_from_a_load_only_for_a_while(gpus):
-    world = world_with({1: "good"}, {"gpus": gpus}, resources={"gpus": 1})
-    world.put(2)
-    for seconds, shielded in ((2, True), (60, False)):
-        manager = world.run(seconds).manager
-        assert loads_beside_calls(manager.models.values(), manager.fleet, world.now) == shielded
+    assert world.view()["warnings"] == ["version 2 waits for a node with room for gpus: 1.0."]
 
 
 def test_autoscaling_follows_the_calls():
@@ -117,18 +112,18 @@ def test_autoscaling_follows_the_calls():
 
 def test_the_last_replica_goes_with_its_node():
     world = world_with({1: "good"}, {"gpus": 1}, resources={"gpus": 1})
-    manager, later = world.manager, world.now + 60
-    manager.hear_cluster(Cluster(manager.fleet.apps, {}, (), frozenset({"node"})), later)
-    manager.tick(later)
-    assert manager.table.models["m"].versions[1].replicas == ()
-    assert "waits for a node with room" in manager.models["m"].warnings[0]
+    controller = world.controller
+    controller.hear_cluster(Cluster(controller.fleet.cluster.apps, {}, (), frozenset({"node"})))
+    controller.tick(world.now + 60)
+    assert world.route().replicas == ()
+    assert "waits for a node with room" in world.view()["warnings"][0]
 
 
 def test_a_deleted_gateway_holds_up_no_drain():
     world = world_with({1: "good"})
     world.put(2)
-    world.run(5).manager.hear_gateway(GatewayReport("old", 0), world.now)
-    world.manager.fleet.apps.add("old")
+    world.run(5).controller.hear_gateway(GatewayReport("old", 0), world.now)
+    world.controller.hear_cluster(Cluster(world.controller.fleet.cluster.apps | {"old"}))
     assert world.run(8).states()[1] == "END"
 
 

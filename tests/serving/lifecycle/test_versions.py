@@ -1,9 +1,14 @@
+from contextlib import suppress
+
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
+from serving.core.evidence import Evidence, Tally
+from serving.core.reports import Stuck
 from serving.errors import ServingError
+from serving.lifecycle import controller
 from tests.support.world import World
 
 ALL = {"model_version_policy": {"all": {}}}
@@ -116,7 +121,7 @@ def test_retries_end_and_start_afresh_when_the_files_change():
 
 def test_a_load_that_never_ends_fails_with_a_reason():
     world = world_with({1: "hangs"}, {"load_timeout_seconds": 10})
-    assert "still loading after 10 s" in world.manager.table.models["m"].statuses[0].message
+    assert "still loading after 10 s" in world.controller.table.models["m"].statuses[0].message
 
 
 def test_files_that_change_during_a_load_never_go_live():
@@ -131,10 +136,10 @@ def test_files_that_change_during_a_load_never_go_live():
 )
 def test_other_files_under_the_same_number_are_a_swap(change):
     world = world_with({1: "good"})
-    before = world.manager.table.models["m"].versions[1].instance
+    before = world.controller.table.models["m"].versions[1].instance
     change(world)
     assert all(world.run(1).serves() == 1 for _ in range(20))
-    assert world.manager.table.models["m"].versions[1].instance != before
+    assert world.controller.table.models["m"].versions[1].instance != before
     assert world.replicas() == [1]
 
 
@@ -158,13 +163,13 @@ def test_one_model_delays_no_other():
     world.put(1, "hangs", "/a"), world.put(1, base="/c")
     world.configure_all([{"name": name, "base_path": f"/{name}"} for name in "abc"])
     assert world.run(10).serves(name="c") == 1
-    assert not world.manager.table.ready
+    assert not world.controller.table.ready
 
 
 def test_a_model_added_later_leaves_the_server_ready():
     world = world_with({1: "good"})
     world.configure_all([{"name": "m", "base_path": "/m"}, {"name": "n", "base_path": "/none"}])
-    assert world.run().manager.table.ready
+    assert world.run().controller.table.ready
 
 
 def test_a_removed_model_unloads():
@@ -191,14 +196,72 @@ def test_the_platform_cannot_change():
 
 def test_a_draining_version_stays_until_its_calls_end():
     world = world_with({1: "good"})
-    old = world.manager.table.models["m"].versions[1].instance
-    hear = world.manager.hear_gateway
-    world.manager.hear_gateway = lambda report, now: (
-        report.load.update({old: 1}),
-        hear(report, now),
-    )
+    world.more_load = {world.route().instance: 1}
     world.put(2)
     assert world.run(100).states() == {2: "AVAILABLE", 1: "UNLOADING"}
+
+
+def test_a_load_that_failed_for_a_passing_cause_is_tried_for_ever():
+    world = world_with({1: "good"}, {"max_num_load_retries": 1, "load_retry_interval_micros": 1e6})
+    world.short_of_memory = True
+    world.put(2)
+    assert (world.run(3000).states(), world.loads.count(2) < 20) == (
+        {2: "END", 1: "AVAILABLE"},
+        True,
+    )
+    world.short_of_memory = False
+    assert world.run(620).available() == {2}
+
+
+def test_the_admin_api_says_available_only_once_every_gateway_has_the_version():
+    world = world_with({1: "good"})
+    world.gateway_lags = True
+    world.put(2)
+    assert [each["state"] for each in world.run(12).view()["versions"]] == ["LOADING", "UNLOADING"]
+    world.gateway_lags = False
+    assert world.run(1).view()["versions"][0]["state"] == "AVAILABLE"
+
+
+def test_an_exception_in_one_model_stops_no_other(monkeypatch):
+    world, step = World(), controller.step
+    world.put(1)
+    world.configure_all([{"name": name, "base_path": "/m"} for name in "mn"])
+    world.run().restart_watcher()
+    monkeypatch.setattr(
+        controller,
+        "step",
+        lambda wanted, *rest: step(wanted, *rest) if wanted.config.name == "n" else 1 / 0,
+    )
+    world.put(2)
+    world.tolerates_faults = True
+    assert (world.run().serves(), world.serves(name="n")) == (1, 2)
+    assert "ZeroDivisionError" in world.view()["warnings"][0]
+    monkeypatch.undo()
+    assert (world.run().serves(), world.view()["warnings"]) == (2, [])
+
+
+@pytest.mark.parametrize(("content", "replaced"), [("good", True), ("stateful", False)])
+@pytest.mark.parametrize("isolation", ["shared", "dedicated"])
+def test_an_upgrade_is_a_swap_that_leaves_state_alone(content, replaced, isolation):
+    world = world_with({1: content}, isolation=isolation)
+    before = world.route().host
+    world.restart_watcher(release="2")
+    assert all(world.run(1).route().replicas for _ in range(30))
+    assert (world.route().host != before, world.replicas()) == (replaced, [1])
+    assert bool(world.view()["warnings"]) != replaced
+
+
+@pytest.mark.parametrize(
+    ("content", "share", "replaced"),
+    [("good", 0.1, False), ("good", 0.5, True), ("stateful", 0.9, False), ("stateful", 1, True)],
+)
+def test_replicas_whose_threads_are_lost_are_replaced(content, share, replaced):
+    world = world_with({1: content})
+    before = world.route().instance
+    world.stuck = {before: Stuck(share, 8)}
+    assert all(world.run(1).serves() for _ in range(30))
+    assert (world.route().instance != before) == replaced
+    assert any("8 runs do not end" in line for line in world.log) == replaced
 
 
 versions = st.integers(1, 4)
@@ -232,19 +295,31 @@ class Mistakes(RuleBasedStateMachine):
             st.sampled_from(
                 [{"freeze": False}, {"isolation": "shared"}, {"isolation": "dedicated"}]
             ),
+            st.sampled_from(
+                [{"rollout": None}, {"rollout": {"step_seconds": 1, "min_requests": 1}}]
+            ),
         )
     )
     def reload(self, change):
         self.config |= change
-        self.world.configure(**self.config)
+        self.world.configure(**{k: v for k, v in self.config.items() if v is not None})
+
+    @rule(action=st.sampled_from(["promote", "rollback"]), version=st.none() | versions)
+    def decide(self, action, version):
+        with suppress(ServingError):
+            self.world.decide(action, version=version)
+
+    @rule(errors=st.sampled_from([0, 50]))
+    def change_evidence(self, errors):
+        self.world.evidence = Evidence(Tally(50, errors), Tally(50))
 
     @rule()
     def outage(self):
         self.world.outage ^= {"/m"}
 
-    @rule()
-    def restart_watcher(self):
-        self.world.restart_watcher()
+    @rule(release=st.sampled_from("12"))
+    def restart_watcher(self, release):
+        self.world.restart_watcher(release)
 
     @rule(seconds=st.integers(1, 30))
     def wait(self, seconds):
@@ -256,8 +331,7 @@ class Mistakes(RuleBasedStateMachine):
         assert self.world.run(1).serves() is not None
         assert self.world.serves("stable") is not None
         assert all(
-            i.spec.fingerprint.startswith("good")
-            for i in self.world.manager.models["m"].serving.values()
+            i.spec.fingerprint.startswith("good") for i in self.world.model().serving.values()
         )
 
 

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 from serving import machine
-from serving.engine.loading import check_memory
+from serving.engine import ledger
 from serving.errors import ServingError
 from serving.loaders.base import WARMUP_FILE, LoadOptions, find_loader
 from serving.loaders.tensorflow import freeze
@@ -237,8 +237,8 @@ def test_a_cgroup_limits_memory_and_cpus(tmp_path, monkeypatch):
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(machine, "_groups", lambda _: [tmp_path])
     assert (machine.free_memory(), machine.cpus()) == (150, 1)
-    with pytest.raises(ServingError, match="about 550 MB, and 100 MB are free"):
-        check_memory(500_000_000, 100_000_000, False)
+    with pytest.raises(ServingError, match="about 550 MB, and 0 MB are free"):
+        ledger.reserved(ledger.estimate(500_000_000, False), tmp_path).__enter__()
 
 
 def test_only_the_loading_thread_has_low_priority():

@@ -1,27 +1,29 @@
 import json
 import math
+import tracemalloc
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from tensorflow_serving.apis.predict_pb2 import PredictRequest, PredictResponse
 
+from serving.core.tensors import STRING, Signature, TensorSpec, is_float
 from serving.errors import ServingError
 from serving.protocol import (
-    examples,
     framing,
-    grpc_predict,
+    json_arrays,
     json_document,
     json_tensor,
     protos,
-    rest_predict,
     tensor_proto,
     tfrecord,
 )
-from serving.protocol.signature import NUMPY_TYPES, STRING, Signature, TensorSpec, is_float
+from serving.protocol.signature import NUMPY_TYPES
+from serving.protocol.tfs import examples, grpc_predict, rest_predict
 
 DTYPES = tuple(NUMPY_TYPES.values())
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=4)
@@ -157,6 +159,51 @@ def test_both_json_paths_agree_with_a_plain_reference(value, dtype, form, paddin
             rest_predict.decode(body, signatures(x=dtype))
     else:
         assert bits(rest_predict.decode(body, signatures(x=dtype))[0][1]["x"]) == expected
+
+
+@settings(max_examples=1500)
+@given(
+    NESTED,
+    st.sampled_from(["f4", "i1", "i8", "u8"]).map(np.dtype),
+    st.integers(1, 9),
+    st.booleans(),
+)
+def test_an_array_parsed_in_pieces_agrees_with_a_plain_reference(value, dtype, piece, spaced):
+    text = json.dumps([value], separators=None if spaced else (",", ":")).encode()
+    assume(b'"' not in text)
+    span = json_arrays.Span(text, 0, len(text))
+    with patch.object(json_arrays, "PIECE_BYTES", piece):
+        try:
+            expected = reference(json.loads(text), dtype)
+        except ValueError:
+            with pytest.raises(ServingError):
+                json_tensor.decode(span, dtype)
+        else:
+            assume(expected.size)
+            assert bits(json_tensor.decode(span, dtype)) == bits(expected)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        b'{"inputs":[%b0]}',
+        b'{"instances":[{"x":[%b0]}], "a": "[\\"["}',
+        b'{"inputs":{"x":[[%bNaN]]}}',
+    ],
+)
+def test_a_huge_body_takes_little_more_memory_than_its_tensor(form):
+    body = form % (b"0," * 5_000_000)
+    tracemalloc.start()
+    tensor = rest_predict.decode(body, signatures(x="f4"))[0][1]["x"]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (tensor.size, peak < 3 * tensor.nbytes) == (5_000_001, True)
+
+
+def test_a_huge_body_of_small_objects_is_refused_before_it_is_parsed():
+    body = b'{"instances":[%b{"x":0}]}' % (b'{"x":0},' * 1_000_000)
+    with pytest.raises(ServingError, match="--max_tensor_bytes"):
+        rest_predict.decode(body, signatures(x="f4"), 64 << 20)
 
 
 def test_a_large_body_is_not_trusted_for_how_it_starts():

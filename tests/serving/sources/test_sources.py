@@ -10,19 +10,21 @@ import fsspec
 import pytest
 from azure.storage.blob import BlobServiceClient
 
-from deployments.gateway.request_log import RequestLog
+from serving import storage
 from serving.config.models import ModelConfig
+from serving.config.server import ServerConfig
+from serving.core.record import Record
 from serving.errors import ServingError
-from serving.lifecycle.record import Record
-from serving.lifecycle.state import Model
+from serving.gateway.request_log import RequestLog
+from serving.lifecycle.state import Desired, Model, Observed
 from serving.loaders.base import LoadOptions
 from serving.protocol import tfrecord
-from serving.sources import arrival, records, storage
+from serving.sources import arrival, records
 from serving.sources.base import FsspecSource, LocalSource
 from serving.sources.cache import staged
 from serving.sources.publish import check_export, publish
 from serving.sources.scan import Scanner, version_folders
-from serving.sources.storage import open_store
+from serving.storage import open_store
 from tests.support import stores
 from tests.support.server import REPOSITORY, until
 
@@ -82,9 +84,8 @@ def scanner(base):
 
 
 def spec_of(base, version):
-    model = Model(ModelConfig(name="m", base_path=base), LoadOptions())
-    model.listing = scanner(base).scan(0, [version])
-    return model.spec(version)
+    desired = Desired(ModelConfig(name="m", base_path=base), LoadOptions(), ServerConfig(models=()))
+    return Model(desired, Observed(listing=scanner(base).scan(0, [version]))).spec(version)
 
 
 def stage(base, version, cache, limit=1 << 30):
@@ -166,20 +167,41 @@ def test_publishers_that_race_get_a_number_each(kind, request, exports):
 
 def test_a_record_survives_the_store(base):
     url = records.record_url(base, "../a/b", "/m")
-    assert records.read_record(url) == Record(1)
-    records.write_record(url, Record(1, promoted=3))
+    assert records.read_record(url) == Record()
+    records.update_record(url, Record(), [lambda record: setattr(record, "promoted", 3)])
     assert records.read_record(url).promoted == 3
     for damaged in (b"", b"{}", b'{"format": 1, "promo'):
         storage.write_atomically(url, damaged)
         with pytest.raises(ServingError, match="is damaged"):
             records.read_record(url)
-    storage.write_atomically(url, b'{"format": 2, "new": 1}')
-    with pytest.raises(ServingError, match="format 2: upgrade"):
+    storage.write_atomically(url, b'{"format": 3, "new": 1}')
+    with pytest.raises(ServingError, match="format 3: upgrade"):
         records.read_record(url)
 
 
-def test_a_state_file_of_format_1_opens_whole():
-    record = records.read_record(str(REPOSITORY / "tests/fixtures/state-format-1.json"))
+@pytest.mark.parametrize("base", ["local", "s3", "azure"], indirect=True)
+def test_writers_that_race_lose_no_edit(base):
+    url = records.record_url(base, "m", "/m")
+
+    def write(number):
+        records.update_record(url, Record(), [lambda record: record.note(0, str(number))])
+
+    list(ThreadPoolExecutor(4).map(write, range(8)))
+    record = records.read_record(url)
+    assert (record.revision, sorted(int(each.what) for each in record.history)) == (8, [*range(8)])
+
+
+def test_a_lock_that_a_dead_writer_left_is_broken(s3, monkeypatch):
+    monkeypatch.setattr(records, "ABANDONED_LOCK_SECONDS", 0.2)
+    url = records.record_url(s3, "dead", "/m")
+    storage.write_atomically(f"{url}.lock", b"other")
+    assert records.update_record(url, Record(), []).revision == 1
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_state_file_of_each_format_opens_whole(number):
+    record = records.read_record(str(REPOSITORY / f"tests/fixtures/state-format-{number}.json"))
+    assert (record.revision, record.promoted_fingerprint) == [(0, None), (7, "f2")][number - 1]
     assert (record.promoted, record.previous, record.labels["stable"].version) == (2, 1, 1)
     assert (record.rejected[3].evidence[0].candidate.errors, record.rejected[4].fingerprint) == (
         12,

@@ -75,10 +75,19 @@ class Builder:
             for name, (dtype, shape) in INPUTS.items()
         }
         self.made = self.rng.sample(list(self.inputs.values()), len(INPUTS))
+        with suppress(ValueError, TypeError):  # There are too many of these to leave to chance.
+            self.made.append(call(UNARY.split()[seed % len(UNARY.split())], self.floats()))
 
     def grow(self, steps):
         for _ in range(steps):
-            with suppress(ValueError, TypeError, LookupError, AttributeError, NotImplementedError):
+            with suppress(
+                ValueError,
+                TypeError,
+                LookupError,
+                AttributeError,
+                ArithmeticError,
+                NotImplementedError,
+            ):
                 made = self.one(*STEPS)(self)
                 self.made += made if isinstance(made, list | tuple) else [made]
 
@@ -505,7 +514,7 @@ def collected(b, x):
         item = items.read(b.one(at, at, at, 0, rows - 1 - at))
         return at + stride, b.one(results, results, results, empty).write(at, item * 2)
 
-    count = b.one(rows, raw.TensorListLength(input_handle=items.flow))
+    count = b.one(rows, tf.shape(x)[0], raw.TensorListLength(input_handle=items.flow))
     return tf.while_loop(lambda at, _: at < count, step, (start, empty))[1].stack()
 
 
@@ -515,6 +524,9 @@ on(
     checked,
     repeated,
     collected,
+    lambda b, x: tf.zeros(
+        [raw.TensorListLength(input_handle=raw.TensorListFromTensor(tensor=x, element_shape=-1))]
+    ),
     lambda b, x: tf.map_fn(lambda row: nested(b, row), x),
     lambda b, x: tf.scan(lambda total, row: total + row, x),
     lambda b, x: tf.transpose(tf.scan(lambda total, row: total + row, tf.transpose(x))),

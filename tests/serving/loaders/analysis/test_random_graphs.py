@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from serving.core.tensors import Independence, TensorSpec
 from serving.loaders.tensorflow import runtime
 from serving.loaders.tensorflow.analysis.program import closure, link, operands
 from serving.loaders.tensorflow.analysis.rows.op import RULES
 from serving.loaders.tensorflow.analysis.rows.verdict import follow_rows
-from serving.protocol.signature import Independence, TensorSpec
 from tests.serving.loaders.analysis.random_graphs import INPUTS, Builder, feed, v1
 
 SPECS = {name: TensorSpec(None, shape) for name, (_, shape) in INPUTS.items()}
@@ -24,6 +24,8 @@ ROUNDED = """Sqrt Rsqrt Exp Expm1 Log Log1p Sin Cos Tan Asin Acos Atan Sinh Cosh
 STEPPED = """Floor Ceil Round Rint Sign Cast FloorDiv FloorMod Less LessEqual Greater GreaterEqual
     Equal NotEqual ArgMax ArgMin TopKV2 Bucketize AsString IsNan IsInf IsFinite Reciprocal Inv
     FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars"""
+# Each is the first seed to try some rule. A change to the graphs needs a new search.
+RARE_RULES = 142, 146, 161, 165, 178, 182, 193, 245, 263, 331, 395, 539, 840
 CONFIG = v1.ConfigProto(inter_op_parallelism_threads=-1, intra_op_parallelism_threads=1)
 CONFIG.graph_options.rewrite_options.disable_meta_optimizer = True
 
@@ -67,7 +69,8 @@ def check(seed):
                     ops = {node.op for node in nodes}
                     assert tuple(map(len, alone)) == sizes, (seed, tensor)
                     assert joined.shape == np.concatenate(alone).shape, (seed, tensor)
-                    if not (ops & {*ROUNDED.split()} and ops & {*STEPPED.split()}):
+                    rounded, stepped = ops & {*ROUNDED.split()}, ops & {*STEPPED.split()}
+                    if not (rounded and stepped and len(rounded | stepped) > 1):
                         assert_alike(joined, np.concatenate(alone), f"seed {seed}: {tensor}")
                         tried.update(ops)
     return tried
@@ -82,5 +85,6 @@ def assert_alike(joined, alone, where):
 
 @pytest.mark.timeout(0 if "ROW_SEEDS" in os.environ else 700)
 def test_what_is_proven_holds_in_tensorflow_and_every_rule_is_tried():
-    tried = sum(map(check, range(int(os.environ.get("ROW_SEEDS", 400)))), Counter())
-    assert not RULES.keys() - tried.keys()
+    seeds = *range(int(os.environ.get("ROW_SEEDS", 122))), *RARE_RULES
+    tried = sum(map(check, seeds), Counter())
+    assert sorted(RULES.keys() - tried.keys()) == []

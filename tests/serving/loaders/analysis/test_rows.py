@@ -5,9 +5,9 @@ import pytest
 import tensorflow as tf
 from keras import Input, layers
 
+from serving.core.tensors import Independence
 from serving.loaders.tensorflow import facts, runtime
 from serving.loaders.tensorflow.graph import Graph
-from serving.protocol.signature import Independence
 from tests.support.engine import export, vector
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from serving.core.tensors import PROVEN, Independence, Rows, TensorSpec
 from serving.loaders.tensorflow.analysis.program import Body
 from serving.loaders.tensorflow.analysis.rows.values import (
     Dim,
@@ -14,7 +15,6 @@ from serving.loaders.tensorflow.analysis.rows.values import (
     varies,
 )
 from serving.loaders.tensorflow.analysis.rows.walk import State, Walk, worst
-from serving.protocol.signature import PROVEN, Independence, Rows, TensorSpec
 
 _RANKS = (2, 1, 3, 4)  # Tried for inputs whose rank is not declared.
 

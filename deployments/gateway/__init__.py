@@ -1,1 +1,0 @@
-"""The listener on each node: maps URLs and RPCs to replicas. Never parses a tensor."""

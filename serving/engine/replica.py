@@ -1,0 +1,198 @@
+"""A replica: loads what the watcher assigns, and answers messages on either transport."""
+
+import asyncio
+import faulthandler
+import gc
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from serving import memory
+from serving.core.calls import Call, Fate, Message, Reply, Turn
+from serving.core.reports import Assignment, Orders, ReplicaReport, pack, unpack
+from serving.core.routes import Address
+from serving.core.specs import LoadError, Spec
+from serving.engine import loading
+from serving.engine.loading import Loaded, LoadFailed
+from serving.engine.turns import Turns
+from serving.errors import ServingError, describe
+from serving.priority import at_low_priority
+from serving.transport.socket_server import SocketServer
+
+logger = logging.getLogger("tenserve")
+DRAIN_SECONDS = 20.0
+_PARALLEL_LOADS = 2
+# In a shared replica, a load that takes longer than this lets the next one start.
+_LOAD_TURN_SECONDS = 5.0
+_TAKE_OVER_SECONDS = 120.0
+
+
+class Replica:
+    def __init__(
+        self,
+        assignment: Assignment,
+        address: Address,
+        folders: loading.Folders,
+        threads: Executor,
+        check_in: Callable[[bytes], Awaitable[bytes]],
+    ) -> None:
+        self._assignment, self.address, self._folders = assignment, address, folders
+        self._threads, self._ask_watcher = threads, check_in
+        self.loaded: dict[str, Loaded] = {}
+        self._loading: dict[str, asyncio.Task[None]] = {}
+        self._begun: set[str] = set()
+        self._failures: dict[str, LoadError] = {}
+        self._unreported: set[str] = set()
+        self._changed, self._slots = asyncio.Event(), asyncio.Semaphore(_PARALLEL_LOADS)
+        self._turns, self._trimmer = Turns(), memory.Trimmer()
+        self._sockets = SocketServer(Path(address.socket), self.answer)
+        # A note of each load in progress outlives a crash, and tells the next replica of it.
+        self._notes = folders.node / f"loading-{assignment.host}"
+        self._crashed = frozenset(os.listdir(self._notes) if self._notes.exists() else ())
+        self._fault_note, self._faulted = folders.node / f"fault-{assignment.host}", False
+
+    def note_faults(self) -> None:
+        """Have a crash in native code leave a traceback, and log the one of this host's last."""
+        file = self._fault_note.open("a+")
+        file.seek(0)
+        if trace := file.read(20_000):
+            logger.error("The last replica of %s crashed. %s", self._assignment.host, trace)
+        file.truncate(0)
+        self._faulted = bool(trace)
+        faulthandler.enable(file)
+
+    async def start(self) -> None:
+        """Returns once it holds what it was started for. Raises if its own version fails."""
+        own = self._assignment.own
+        replacing = not own and await self._check_in()
+        self._checking_in = asyncio.create_task(self._check_in_forever())
+        for instance, spec in own.items():
+            await self._load(instance, spec)
+            if failure := self._failures.get(instance):
+                await self._check_in()
+                raise ServingError(failure.code, failure.message)
+            gc.freeze()
+        if replacing and self._loading:
+            await asyncio.wait(self._loading.values(), timeout=_TAKE_OVER_SECONDS)
+        memory.keep_buffers()
+
+    def answer(self, message: Message, todo: deque[Call], done: deque[Reply]) -> None:
+        loaded, options, turns = (
+            self.loaded.get(message.instance),
+            message.calls[0].options,
+            self._turns,
+        )
+        if not loaded or (options and options.turn is Turn.WANTED):
+            if loaded:
+                turns.take()
+            fate = Fate.HAS_TURN if loaded else Fate.NOT_LOADED
+            todo.clear()
+            return done.extend(Reply.unanswered(fate, call.index) for call in message.calls)
+        alone = options and options.turn is Turn.HELD
+        if not alone:
+            turns.enter()
+        try:
+            loaded.runner.answer(todo, done, message.batching)
+        finally:
+            turns.end() if alone else turns.leave()
+
+    async def _load(self, instance: str, spec: Spec) -> None:
+        first = not (self.loaded or self._begun)
+        work = partial(loading.load, instance, spec, self._assignment.staging, self._folders, first)
+        self._begun.add(instance)
+        # Never in a shared replica, where a slow thread that holds the GIL stalls the others.
+        lowered = partial(at_low_priority, work) if self._assignment.gently else work
+        try:
+            loop = asyncio.get_running_loop()
+            self.loaded[instance] = await loop.run_in_executor(self._threads, lowered)
+            self._unreported.add(instance)
+        except LoadFailed as failed:
+            self._failures[instance] = failed.error
+        self._begun.discard(instance)
+        if len(self._loading) <= 1:
+            self._changed.set()
+            self._settle()
+
+    def _settle(self) -> None:
+        memory.return_memory()
+        self._trimmer = memory.Trimmer()
+
+    async def _load_in_turn(self, instance: str, spec: Spec) -> None:
+        async with self._slots:
+            self._notes.mkdir(exist_ok=True)
+            (self._notes / instance).touch()
+            load = asyncio.create_task(self._load(instance, spec))
+            await asyncio.wait([load], timeout=_LOAD_TURN_SECONDS)
+        await load
+        (self._notes / instance).unlink(missing_ok=True)
+        del self._loading[instance]
+
+    async def _check_in_forever(self) -> None:
+        while True:
+            self._changed.clear()
+            await self._check_in()
+            self._trimmer.trim_if_grown()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), 2.0 if self._assignment.own else 0.5)
+
+    async def _check_in(self) -> bool:
+        """Returns whether this replica is to replace one that still runs."""
+        mixing = {key: each.runner.batcher.mixing for key, each in self.loaded.items()}
+        report = ReplicaReport(
+            host=self._assignment.host,
+            address=self.address,
+            known=frozenset({*self.loaded, *self._loading, *self._failures, *self._assignment.own}),
+            loading=frozenset(self._begun),
+            loaded=frozenset(self.loaded),
+            infos={key: self.loaded[key].info for key in self._unreported & self.loaded.keys()},
+            failures=dict(self._failures),
+            mixing={key: frozenset(names) for key, names in mixing.items() if names},
+            crashed=self._crashed,
+            faulted=self._faulted,
+            memory=psutil.Process().memory_info().rss,
+        )
+        try:
+            orders = unpack(Orders, await self._ask_watcher(pack(report)))
+        except Exception as error:
+            logger.warning("The watcher is away: %s", describe(error))
+            return False
+        self._unreported = (self._unreported - report.infos.keys()) | orders.describe
+        for instance in self._crashed:
+            (self._notes / instance).unlink(missing_ok=True)
+        self._crashed = frozenset()
+        if not self._assignment.own:
+            self._follow(orders)
+        return orders.replacing
+
+    def _follow(self, orders: Orders) -> None:
+        for instance, spec in orders.load.items():
+            self._loading[instance] = asyncio.create_task(self._load_in_turn(instance, spec))
+        self._failures = {key: value for key, value in self._failures.items() if key in orders.keep}
+        if unwanted := self.loaded.keys() - orders.keep:
+            for instance in unwanted:
+                self.loaded.pop(instance).files.close()
+            self._changed.set()
+            self._settle()
+
+    async def stop(self) -> None:
+        """Wait until the gateways on this node have closed their sockets."""
+        self._checking_in.cancel()
+        if self._sockets.connections:
+            self.address = replace(self.address, leaving=True)
+        deadline = time.monotonic() + DRAIN_SECONDS
+        while self._sockets.connections and time.monotonic() < deadline:
+            await self._check_in()
+            await asyncio.sleep(0.1)
+        self._sockets.path.unlink(missing_ok=True)
+        self._fault_note.unlink(missing_ok=True)
+        with suppress(OSError):
+            self._notes.rmdir()

@@ -1,0 +1,1 @@
+"""Takes a client's call to a replica, and its reply back."""

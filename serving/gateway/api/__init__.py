@@ -1,0 +1,1 @@
+"""The protocols' edges. They translate, and neither retry nor count."""

@@ -1,0 +1,129 @@
+"""TensorFlow Serving's REST API."""
+
+import asyncio
+from functools import lru_cache
+
+from serving.core.calls import Reply
+from serving.core.routes import ModelSpec
+from serving.errors import Code, ServingError, invalid
+from serving.gateway.api import operations
+from serving.gateway.api.context import Context
+from serving.gateway.auth import no_key
+from serving.gateway.net.http1 import Request
+from serving.protocol import framing
+from serving.protocol.codec import Codec
+from serving.protocol.tfs import addressing, codecs, status
+
+_JSON = b"content-type: application/json\r\n"
+_CORS = (
+    b"access-control-allow-origin: *\r\n"
+    b"access-control-allow-methods: POST, GET\r\n"
+    b"access-control-allow-headers: Content-Type%b\r\n"
+)
+_CODECS = {each.operation.lower(): each for each in codecs.REST}
+_NO_MODEL = ModelSpec("")
+
+
+class Rest:
+    def __init__(self, context: Context) -> None:
+        self._context, self._plane, self._guard = context, context.plane, context.guard
+        listener, self._log = context.listener, context.log
+        timeout = listener.rest_api_timeout_in_ms
+        self._timeout, self._limit = (
+            timeout / 1e3 if timeout > 0 else 1e9,
+            listener.max_request_bytes,
+        )
+        self._headers = _JSON
+        if listener.rest_api_enable_cors_support:
+            self._headers += _CORS % (b", Authorization" * self._guard.needs_keys)
+
+    def admit(self, request: Request) -> None:
+        headers, guard = request.headers, self._guard
+        from_a_page = b"origin" in headers or b"sec-fetch-site" in headers
+        if from_a_page or not guard.is_own_host(headers.get(b"host", b"")):
+            guard.check_browser(request.method, request.path, headers)
+        request.authorized = guard.has_key(headers)
+        if not request.authorized and request.method not in (b"GET", b"HEAD", b"OPTIONS"):
+            raise no_key()
+        if int(headers.get(b"content-length", 0)) > self._limit:
+            raise framing.too_large(self._limit)
+
+    def handle(self, request: Request) -> None:
+        if inference := _inference(request.method, request.path):
+            encoding = request.headers.get(b"content-encoding", b"")
+            deadline, body = request.started + self._timeout, memoryview(request.body)
+            self._plane.submit(request, *inference, body, encoding, deadline, self._answer)
+        elif not self._is_api(request):
+            request.work = asyncio.create_task(self._operate(request))
+        elif request.method == b"OPTIONS":
+            self._preflight(request)
+        else:
+            self._describe(request)
+
+    def refuse(self, request: Request, error: ServingError) -> None:
+        if not self._is_api(request):
+            return self._answer(request, Reply.of_error(error))
+        inference = request.authorized and _inference(request.method, request.path)
+        codec, spec = inference or (None, _NO_MODEL)
+        self._answer(request, self._plane.refuse(codec, spec, error))
+
+    def _is_api(self, request: Request) -> bool:
+        path = request.path.partition(b"?")[0]
+        return path[:4].lower() == b"/v1/" and path != self._context.listener.metrics_path.encode()
+
+    def _answer(self, request: Request, reply: Reply) -> None:
+        headers = self._headers
+        if not reply.code:
+            if reply.version is not None:
+                headers = b"%bx-model-version: %d\r\n" % (headers, reply.version)
+            return self._respond(request, 200, headers, reply.body)
+        if reply.code is Code.UNAUTHENTICATED:
+            kind = b"Basic" if request.path.startswith(b"/ui") else b"Bearer"
+            headers += b'www-authenticate: %b realm="tenserve"\r\n' % kind
+        code, body = framing.to_http(reply.error())
+        self._respond(request, code, headers, body)
+
+    def _respond(self, request: Request, code: int, headers: bytes, body: bytes) -> None:
+        if self._log.logs_access or b"x-request-id" in request.headers:
+            headers += b"x-request-id: %b\r\n" % self._log.access(request, str(code))
+        request.connection.respond(request, code, headers, body)
+
+    async def _operate(self, request: Request) -> None:
+        try:
+            response = await operations.answer(self._context, request)
+        except Exception as error:
+            return self._answer(request, Reply.of_error(self._log.as_serving_error(error)))
+        self._respond(request, *response)
+
+    def _preflight(self, request: Request) -> None:
+        origin, reply = request.headers.get(b"origin", b""), Reply(body=b"{}")
+        if b"http://" not in origin and b"https://" not in origin:
+            reply = Reply.of_error(invalid("Origin header is missing in CORS preflight"))
+        self._answer(request, reply)
+
+    def _describe(self, request: Request) -> None:
+        spec, table = _NO_MODEL, self._plane.table
+        try:
+            if not request.authorized:
+                raise no_key()
+            path = request.path.partition(b"?")[0]
+            spec, action = addressing.parse_url(request.method.decode(), path)
+            if action == "status":
+                reply = Reply(body=status.to_json(status.status_reply(table.statuses(spec))))
+            else:
+                route = table.resolve_steadily(spec)
+                found = status.metadata_reply(spec.name, route.version, route.signature_defs)
+                reply = Reply(body=status.to_json(found), version=route.version)
+        except Exception as error:
+            return self._answer(request, self._plane.refuse(None, spec, error))
+        self._plane.described(request, spec)
+        self._answer(request, reply)
+
+
+@lru_cache(256)
+def _inference(http_method: bytes, target: bytes) -> tuple[type[Codec], ModelSpec] | None:
+    try:
+        spec, action = addressing.parse_url(http_method.decode(), target.partition(b"?")[0])
+    except ServingError:
+        return None
+    return (_CODECS[action], spec) if action in _CODECS else None

@@ -1,0 +1,235 @@
+"""Owns an inference call from its edge to its outcome: authorize, route, queue, retry and count."""
+
+import asyncio
+import random
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from serving.config.settings import Listener
+from serving.core.calls import TIMED_OUT, Call, Reply
+from serving.core.reports import GatewayReport, News
+from serving.core.routes import Experiment, ModelSpec, Route, Table
+from serving.errors import Code, ServingError
+from serving.gateway import retry
+from serving.gateway.auth import no_key
+from serving.gateway.dispatcher import Dispatcher, OnLoss
+from serving.gateway.experiments import Experiments
+from serving.gateway.log import Log
+from serving.gateway.metrics import Metrics
+from serving.gateway.net.clients import Clients
+from serving.gateway.net.exchange import Exchange
+from serving.gateway.pool import Transports
+from serving.gateway.request_log import RequestLog
+from serving.gateway.scheduler import Pending
+from serving.protocol.codec import Codec
+
+# Gets a call's outcome, once: a reply that was answered, with any code.
+Answer = Callable[[Any, Reply], None]
+_NO_MODEL = ModelSpec("")
+_TOO_LARGE = ServingError(Code.RESOURCE_EXHAUSTED, "The reply exceeds max_send_message_length.")
+
+
+class Inference(Pending):
+    """A client's call."""
+
+    exchange: Any = None
+    codec: Any = None
+    spec: ModelSpec = _NO_MODEL
+    answer: Any = None
+    plane: Any = None
+    watched: tuple[Experiment, Route] | None = None
+
+    def cancel(self) -> None:
+        if self.then:
+            Pending.cancel(self)
+            self.plane.count_abandoned(self)
+
+
+class DataPlane:
+    def __init__(
+        self,
+        listener: Listener,
+        transports: Transports,
+        clients: Clients,
+        log: Log,
+        on_loss: OnLoss,
+    ) -> None:
+        self.table = Table()
+        self.dispatchers: dict[str, Dispatcher] = {}
+        self.metrics, self.request_log = Metrics(), RequestLog()
+        self._listener, self._clients, self._log = listener, clients, log
+        self._experiments = Experiments(self.dispatchers)
+        self._new_dispatcher = partial(
+            Dispatcher, transports=transports, listener=listener, on_loss=on_loss
+        )
+        self._direct: dict[ModelSpec, Dispatcher] = {}  # Specs whose calls need nothing else.
+        self._max_grpc_reply = listener.channel.get("max_send_message_length", 2**31 - 1)
+        self._on_reply = self._replied
+
+    def apply(self, table: Table) -> None:
+        self.table, self._direct = table, {}
+        routes: dict[str, Route] = {}
+        for model in table.models.values():
+            tried = [model.experiment.route] if model.experiment else []
+            routes |= {route.instance: route for route in (*model.versions.values(), *tried)}
+        for instance, route in routes.items():
+            if instance not in self.dispatchers:
+                self.dispatchers[instance] = self._new_dispatcher(route)
+            elif route != self.dispatchers[instance].route:
+                self.dispatchers[instance].update(route)
+        for instance, dispatcher in self.dispatchers.items():
+            dispatcher.retired = instance not in routes
+        self._experiments.apply(table)
+
+    def submit(
+        self,
+        exchange: Exchange,
+        codec: type[Codec],
+        spec: ModelSpec | None,
+        body: memoryview,
+        encoding: bytes,
+        deadline: float,
+        answer: Answer,
+    ) -> None:
+        """Leads to one `answer`, unless the client leaves. With no `spec`, the body names it."""
+        exchange.work = inference = Inference(
+            Call(codec.name, body),
+            deadline,
+            self._on_reply,
+            exchange.connection,
+            exchange=exchange,
+            codec=codec,
+            spec=spec or _NO_MODEL,
+            answer=answer,
+            plane=self,
+        )
+        if not exchange.authorized:
+            inference.spec = _NO_MODEL
+            inference.end(Reply.of_error(no_key()))
+        elif encoding and encoding.strip().lower() not in (b"", b"identity"):
+            inference.step = asyncio.create_task(self._unpack(inference, encoding.strip()))
+        else:
+            self._send(inference, exchange.started)
+
+    async def _unpack(self, inference: Inference, encoding: bytes) -> None:
+        call, limit = inference.call, self._listener.max_request_bytes
+        if inference.codec.protocol == "GRPC":
+            limit = self._listener.channel.get("max_receive_message_length", limit)
+        try:
+            async with asyncio.timeout(inference.deadline - monotonic()):
+                call.body = memoryview(await self._clients.unpack(call.body, encoding, limit))
+        except Exception as error:
+            failure = TIMED_OUT if type(error) is TimeoutError else error
+            return inference.end(Reply.of_error(self._log.as_serving_error(failure)))
+        inference.step = None
+        self._send(inference, monotonic())
+
+    def _send(self, inference: Inference, now: float) -> None:
+        try:
+            if inference.spec is _NO_MODEL:
+                inference.spec = inference.codec.find_model(inference.call.body)
+            dispatcher = self._direct.get(inference.spec) or self._route(inference)
+            if not (refusal := dispatcher and dispatcher.submit(inference, now)):
+                return
+        except Exception as error:
+            refusal = self._log.as_serving_error(error)
+        inference.end(Reply.of_error(refusal))
+
+    def _route(self, inference: Inference) -> Dispatcher | None:
+        """None if the call has gone to a canary."""
+        spec, call = inference.spec, inference.call
+        key = inference.exchange.headers.get(b"x-routing-key", b"")
+        try:
+            route = self.table.resolve(spec, key)
+        except ServingError as error:
+            if error.code is Code.NOT_FOUND:
+                inference.codec.check_syntax(call.body)
+            raise
+        model, dispatcher = self.table.models[spec.name], self.dispatchers[route.instance]
+        if not (model.shares or model.experiment or model.remember_calls or model.logging):
+            self._direct[spec] = dispatcher
+        if model.logging and random.random() < model.logging.rate:
+            retry.amend(call, log=True)
+        if route.version == model.default or route.version in model.shares:
+            self._experiments.remember(spec.name, call)
+            if (tried := model.experiment) and tried.route.instance != route.instance:
+                if spec.version is None and spec.label is None:
+                    inference.step = self._experiments.try_canary(tried, route, inference, key)
+                    if inference.step:
+                        return None
+                if self._experiments.prepare(tried, call):
+                    inference.watched = tried, route
+        return dispatcher
+
+    def _replied(self, inference: Inference, reply: Reply) -> None:
+        if reply.fate:
+            step, reply = retry.after(inference, reply)
+            if step is not retry.Next.FINISH:
+                inference.then, inference.step, inference.watched = self._on_reply, None, None
+                return self._send(inference, monotonic())
+        exchange, codec, name = inference.exchange, inference.codec, inference.spec.name
+        if len(reply.body) > self._max_grpc_reply and codec.protocol == "GRPC" and not reply.code:
+            inference.watched, reply = None, Reply.of_error(_TOO_LARGE)
+        inference.answer(exchange, reply)
+        if reply.code:
+            self.metrics.failed(self._label(name), codec, reply)
+        else:
+            self.metrics.succeeded(name, codec, reply, monotonic() - exchange.started)
+        if inference.watched:
+            self._experiments.observe(*inference.watched, inference.call, reply)
+        if reply.extra and reply.extra.log:
+            model = self.table.models.get(name)
+            if model and model.logging:
+                self.request_log.add(model.logging.prefix, name, reply.extra.log)
+
+    def count_abandoned(self, inference: Inference) -> None:
+        # At its deadline a client leaves, often just before we would answer.
+        late = inference.deadline - monotonic() < 0.05
+        reply = Reply(code=Code.DEADLINE_EXCEEDED if late else Code.CANCELLED)
+        self.metrics.failed(self._label(inference.spec.name), inference.codec, reply)
+
+    def refuse(self, codec: type[Codec] | None, spec: ModelSpec, error: Exception) -> Reply:
+        """Count a request that failed before it could be submitted, and give its outcome."""
+        reply = Reply.of_error(self._log.as_serving_error(error))
+        self.metrics.failed(self._label(spec.name), codec, reply)
+        return reply
+
+    def described(self, exchange: Exchange, spec: ModelSpec) -> None:
+        """Count a REST request for a model's status or metadata."""
+        self.metrics.described(spec.name, monotonic() - exchange.started)
+
+    def _label(self, name: str) -> str:
+        """Names from requests never become labels."""
+        return name if name in self.table.models else ""
+
+    def render_metrics(self) -> bytes:
+        self._collect()
+        return self.metrics.render(self.table, self.dispatchers, self.request_log.dropped)
+
+    def _collect(self) -> None:
+        for dispatcher in self.dispatchers.values():
+            if batching := dispatcher.route.batching:
+                self.metrics.batched(batching.pool_name, dispatcher.batch_waits, dispatcher.batches)
+            dispatcher.batch_waits, dispatcher.batches = [], []
+        self.metrics.collect(self.table)
+
+    def survey(self, report: GatewayReport) -> None:
+        """Tidy up, and fill in the load. About once a second, even while the watcher is away."""
+        self._collect()
+        now = monotonic()
+        for instance, dispatcher in list(self.dispatchers.items()):
+            dispatcher.pool.close_idle(now)
+            calls, stuck = dispatcher.survey(now)
+            if dispatcher.retired and not calls:
+                self.dispatchers.pop(instance).pool.close()
+            elif stuck.runs:
+                report.stuck[instance] = stuck
+            if load := calls if dispatcher.retired else max(calls, dispatcher.peak):
+                report.load[instance] = load
+            dispatcher.peak = 0
+
+    def take_news(self, news: News) -> None:
+        news.traffic, self.metrics.traffic = self.metrics.traffic, {}
+        news.evidence, self._experiments.evidence = self._experiments.evidence, {}

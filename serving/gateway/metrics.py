@@ -1,0 +1,159 @@
+"""One gateway's series. A call only appends its times; they are counted in bulk, later."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from serving.core.calls import Reply
+from serving.core.evidence import BUCKET_RATIO, Tally
+from serving.core.routes import Table
+from serving.gateway.dispatcher import Dispatcher
+from serving.metrics import Histogram, Numbers, render
+from serving.protocol.codec import Codec
+from serving.protocol.tfs.codecs import GrpcMultiInference
+
+_TF = ":tensorflow:serving:"
+_SIZES = 2.0 ** np.arange(14)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._times: dict[tuple[str, Any, type[Codec], str], list[float]] = {}
+        self._table = Table()
+        self.traffic: dict[tuple[str, int], Tally] = {}
+        self._count = Numbers(f"{_TF}request_count", "Requests.", "model_name", "status")
+        self._latency = Histogram(
+            f"{_TF}request_latency",
+            "Microseconds for a request that succeeded.",
+            "model_name",
+            "API",
+            "entrypoint",
+        )
+        self._runtime = Histogram(
+            f"{_TF}runtime_latency", "Microseconds in the model.", "model_name", "API", "runtime"
+        )
+        self._examples = Histogram(
+            f"{_TF}request_example_counts",
+            "Examples in a MultiInference.",
+            "model",
+            bounds=2.0 ** np.arange(15),
+        )
+        self._example_total = Numbers(
+            f"{_TF}request_example_count_total", "Examples in all MultiInferences.", "model"
+        )
+        batching = f"{_TF}batching_session:"
+        self._waits = Histogram(
+            f"{batching}queuing_latency",
+            "Microseconds in the queue.",
+            "thread_pool_name",
+            bounds=100 * 1.2 ** np.arange(52),
+        )
+        self._input_rows = Histogram(
+            f"{batching}input_batch_size", "Callers' rows in a batch.", bounds=_SIZES
+        )
+        self._run_rows = Histogram(
+            f"{batching}processed_batch_size", "Rows run in a batch.", bounds=_SIZES
+        )
+        self._padding = Histogram(
+            f"{batching}padding_size",
+            "Rows added to a batch.",
+            "execution_batch_size",
+            bounds=_SIZES,
+        )
+        self._runs = Numbers(f"{batching}wrapped_run_count", "Batches run.")
+        self._by_version = Numbers(
+            "tenserve_requests_total",
+            "Calls that a version answered.",
+            "model_name",
+            "version",
+            "signature",
+            "status",
+        )
+        self._seconds = Histogram(
+            "tenserve_request_seconds",
+            "Time for a call that succeeded.",
+            "model_name",
+            "version",
+            "signature",
+            bounds=1e-4 * 2.0 ** np.arange(20),
+        )
+        self._all = [each for each in vars(self).values() if isinstance(each, Numbers | Histogram)]
+
+    def succeeded(self, model: str, codec: type[Codec], reply: Reply, seconds: float) -> None:
+        key = model, reply.version, codec, reply.signature
+        try:
+            self._times[key] += seconds, reply.run_seconds
+        except KeyError:
+            self._times[key] = [seconds, reply.run_seconds]
+        if codec is GrpcMultiInference and reply.extra:
+            self._examples.add((model,), [reply.extra.examples])
+            self._example_total.add((model,), reply.extra.examples)
+
+    def failed(self, model: str, codec: type[Codec] | None, reply: Reply) -> None:
+        if codec is not GrpcMultiInference:  # As in TensorFlow Serving.
+            self._count.add((model, reply.code.name))
+        if (version := reply.version) is not None:
+            self._by_version.add((model, str(version), reply.signature, reply.code.name))
+            self.traffic.setdefault((model, version), Tally()).add(Tally(1, 1))
+
+    def described(self, model: str, seconds: float) -> None:
+        """A REST GET that succeeded."""
+        self._count.add((model, "OK"))
+        self._latency.add((model, "", "REST"), [seconds * 1e6])
+
+    def batched(self, pool: str, waits: list[float], batches: list[tuple[int, int]]) -> None:
+        if waits:
+            self._waits.add((pool,), np.array(waits) * 1e6)
+        if batches:
+            given, run = np.array(batches).T
+            self._input_rows.add((), given)
+            self._run_rows.add((), run)
+            self._runs.add((), len(run))
+            for size in np.unique(run):
+                self._padding.add((str(size),), (run - given)[run == size])
+
+    def collect(self, table: Table) -> None:
+        times, self._times = self._times, {}
+        for (model, version, codec, signature), pairs in times.items():
+            whole, run = np.array(pairs).reshape(-1, 2).T * 1e6
+            if codec is not GrpcMultiInference:
+                api = codec.operation.lower() if codec.protocol == "REST" else codec.operation
+                self._count.add((model, "OK"), len(whole))
+                self._latency.add((model, api, codec.protocol), whole)
+            self._runtime.add((model, codec.operation, "TF1"), run)
+            self._by_version.add((model, str(version), signature, "OK"), len(whole))
+            self._seconds.add((model, str(version), signature), whole / 1e6)
+            buckets, counts = np.unique(
+                np.ceil(np.log(whole) / np.log(BUCKET_RATIO)), return_counts=True
+            )
+            spread = dict(zip(buckets.astype(int).tolist(), counts.tolist(), strict=True))
+            self.traffic.setdefault((model, version), Tally()).add(Tally(len(whole), times=spread))
+        if table is not self._table:
+            self._table = table
+            known = {(name, str(s.version)) for name, m in table.models.items() for s in m.statuses}
+            for metric in (self._by_version, self._seconds):
+                metric.series = {
+                    labels: v for labels, v in metric.series.items() if labels[:2] in known
+                }
+            for name in table.models:
+                self._count.add((name, "OK"), 0)
+
+    def render(
+        self, table: Table, dispatchers: Mapping[str, Dispatcher], dropped_logs: int
+    ) -> bytes:
+        queued = Numbers(
+            "tenserve_queued_requests",
+            "Calls waiting at this gateway.",
+            "model_name",
+            "version",
+            gauge=True,
+        )
+        for name, model in table.models.items():
+            for version, route in model.versions.items():
+                queued.add((name, str(version)), len(dispatchers[route.instance].queue))
+        dropped = Numbers(
+            "tenserve_dropped_request_logs_total", "Sampled calls that were not logged."
+        )
+        dropped.add((), dropped_logs)
+        return render([*self._all, queued, dropped])

@@ -1,0 +1,1 @@
+"""Guarded rollouts: a candidate's stages, and the verdict on each."""

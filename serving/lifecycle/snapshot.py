@@ -1,0 +1,117 @@
+"""What a watcher leaves for the next one, which may be of a later release. It holds no secret.
+
+A field is never renamed, and a new one has a default. Any other change needs a new FORMAT.
+"""
+
+from dataclasses import dataclass, field, replace
+
+import msgspec
+
+from serving.config.models import ModelConfig
+from serving.config.settings import Settings
+from serving.core.record import Record
+from serving.core.reports import GatewayReport, pack, unpack
+from serving.core.routes import Table
+from serving.lifecycle.controller import Controller, Entry
+from serving.lifecycle.fleet import Fleet, Host, Tenant
+from serving.lifecycle.records import RecordDraft
+from serving.lifecycle.state import Desired, Status
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the list of models came from. A reload RPC may have changed the list since."""
+
+    flags: str = ""  # A digest.
+    polled_file: str = ""
+    configured: str = ""  # A digest of the models that the flags or the file gave.
+    paths_at_start: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ModelState:
+    config: str  # JSON.
+    status: Status
+    removed: bool = False
+    unsaved: Record | None = None  # Its record, while that differs from the state file.
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    format: int
+    origin: Origin
+    models: dict[str, ModelState]
+    hosts: dict[str, Host]
+    tenants: dict[str, dict[str, Tenant]]
+    gateways: dict[str, int]  # The table that each has.
+    serial: int
+    ready: bool
+    issued: int
+    steps: int
+    loads: dict[tuple[str, str], int] = field(default_factory=dict)
+    load_micros: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Head:
+    format: int
+
+
+def take(controller: Controller, origin: Origin) -> bytes:
+    fleet = controller.fleet
+    models = {
+        name: ModelState(
+            each.desired.config.model_dump_json(exclude_unset=True),
+            each.status,
+            each.desired.removed or name in controller.hidden,
+            each.record.current if each.record and each.record.unsaved else None,
+        )
+        for name, each in controller.entries.items()
+    }
+    snapshot = Snapshot(
+        format=FORMAT,
+        origin=origin,
+        models=models,
+        hosts=fleet.hosts,
+        tenants=fleet.tenants,
+        gateways={name: report.serial for name, (_, report) in fleet.gateways.items()},
+        serial=controller.table.serial,
+        ready=controller.table.ready,
+        issued=fleet.issued,
+        steps=controller.steps,
+        loads=dict(controller.journal.loads),
+        load_micros=dict(controller.journal.load_micros),
+    )
+    return pack(snapshot)
+
+
+def restore(data: bytes, settings: Settings, fleet: Fleet, now: float) -> tuple[Controller, Origin]:
+    """`fleet` is a new one. Raises ValueError for a snapshot that this release cannot read."""
+    try:
+        if (found := unpack(_Head, data).format) != FORMAT:
+            raise ValueError(f"it has format {found}")
+        snapshot = unpack(Snapshot, data)
+    except msgspec.DecodeError as error:
+        raise ValueError(str(error)) from error
+    fleet = replace(fleet, hosts=snapshot.hosts, tenants=snapshot.tenants, issued=snapshot.issued)
+    fleet.gateways = {n: (now, GatewayReport(n, serial)) for n, serial in snapshot.gateways.items()}
+    fleet.renew_leases(now)
+    for name in fleet.hosts.keys() - fleet.cluster.apps:
+        fleet.hosts[name].release = fleet.release  # It is this one that will deploy it.
+    controller = Controller(settings, fleet)
+    for name, saved in snapshot.models.items():
+        config = ModelConfig.model_validate_json(saved.config)
+        desired = Desired(config, settings.load_options(config), settings.config, saved.removed)
+        controller.entries[name] = entry = Entry(desired, saved.status)
+        if saved.unsaved:
+            entry.record = RecordDraft(saved.unsaved)
+            entry.record.unsaved.append(lambda _: None)
+            controller.journal.to_save.add(name)
+    controller.table = Table(snapshot.serial, ready=snapshot.ready)
+    controller.steps = snapshot.steps
+    controller.journal.loads.update(snapshot.loads)
+    controller.journal.load_micros.update(snapshot.load_micros)
+    controller.touch(controller.entries)
+    return controller, snapshot.origin

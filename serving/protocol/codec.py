@@ -1,0 +1,57 @@
+"""What a request format implements. The engine sees only the tensors that it gives."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+import msgspec
+
+from serving.core.routes import ModelSpec
+from serving.core.specs import LoadOptions
+from serving.core.tensors import Run, Signature, Tensors
+from serving.protocol.wire import Buffer
+
+
+@dataclass(frozen=True)
+class Served:
+    """The version that a codec works for."""
+
+    name: str
+    version: int
+    signatures: Mapping[str, Signature]
+    options: LoadOptions
+
+
+class Request(msgspec.Struct, gc=False):
+    """The model runs that a call needs. A codec may subclass it, to remember more."""
+
+    runs: list[Run]
+    examples: int = 0  # How many tf.Examples it carries.
+
+
+class Codec(ABC):
+    """One operation of one protocol. A gateway uses the class, and a replica an instance."""
+
+    name: ClassVar[str]  # Identifies it in a Call.
+    protocol: ClassVar[str]
+    operation: ClassVar[str]
+
+    def __init__(self, served: Served) -> None:
+        self.served = served
+
+    @staticmethod
+    def find_model(body: Buffer) -> ModelSpec:
+        """For a format that names the model in its body. Reads none of the tensors."""
+        raise NotImplementedError
+
+    @staticmethod
+    def check_syntax(body: Buffer) -> None:
+        """For a format whose syntax errors are reported before an unknown model is."""
+        return None
+
+    @abstractmethod
+    def decode(self, body: Buffer) -> Request: ...
+
+    @abstractmethod
+    def encode(self, request: Request, results: list[Tensors]) -> bytes: ...

@@ -1,0 +1,106 @@
+"""Predict over REST, in the row and the columnar format."""
+
+from collections.abc import Collection
+from typing import Any
+
+import orjson
+
+from serving.core.tensors import DEFAULT_SIGNATURE, Run, Signature, Tensors
+from serving.errors import Code, ServingError, invalid
+from serving.protocol import json_document, json_tensor, wire
+from serving.protocol.json_arrays import Span
+from serving.protocol.json_document import Block
+from serving.protocol.tfs.predict import Signatures, check_names, find_signature, in_order
+
+
+def signature_name(document: dict[str, Any]) -> str:
+    name = document.get("signature_name", "")
+    if type(name) is not str:
+        raise invalid('"signature_name" must be a string.')
+    return name or DEFAULT_SIGNATURE
+
+
+def decode(body: wire.Buffer, signatures: Signatures, max_bytes: int = 1 << 30) -> tuple[Run, bool]:
+    """Also whether the request is in the row format."""
+    document = json_document.parse_tensors(body, max_bytes)
+    name = signature_name(document) if "signature_name" in document else DEFAULT_SIGNATURE
+    signature = signatures.get(name) or find_signature(signatures, name, Code.INVALID_ARGUMENT)
+    by_row = "instances" in document
+    if by_row == ("inputs" in document):
+        raise invalid('Send exactly one of "instances" and "inputs".')
+    value = document["instances" if by_row else "inputs"]
+    bare = type(value) in (Block, Span) or (
+        type(value) is list and value and type(value[0]) is not dict
+    )
+    if bare and signature.sole_input:
+        columns = {signature.sole_input: value}
+    else:
+        columns = _rows_to_columns(value, signature) if by_row else _columns(value, signature)
+    inputs = {}
+    for key in columns:
+        dtype = signature.inputs[key].dtype
+        if dtype is None or dtype.kind == "c":
+            code = Code.INVALID_ARGUMENT if by_row else Code.UNIMPLEMENTED
+            raise ServingError(code, f"JSON cannot hold the type of the input {key!r}.")
+        try:
+            inputs[key] = json_tensor.decode(columns[key], dtype)
+        except ServingError as error:
+            raise invalid(f"Input {key!r}: {error}") from error
+    if not (signature.sole_input and inputs):
+        inputs = in_order(inputs, signature)
+    return (name, inputs, signature.output_names), by_row
+
+
+def _is_named(value: Any, signature: Signature) -> bool:
+    return type(value) is dict and ("b64" in signature.inputs or not json_tensor.is_b64(value))
+
+
+def _bare(value: Any, signature: Signature) -> dict[str, Any]:
+    names: Collection[str] = signature.inputs
+    if len(names) != 1:
+        names = signature.inputs.keys() - signature.defaults.keys()
+        if len(names) != 1:
+            raise invalid(f"Name each input. The signature has {sorted(signature.inputs)}.")
+    (name,) = names
+    return {name: value}
+
+
+def _rows_to_columns(rows: Any, signature: Signature) -> dict[str, Any]:
+    if type(rows) in (Block, Span):
+        return _bare(rows, signature)
+    if type(rows) is not list or not rows:
+        raise invalid('"instances" must be a list that is not empty.')
+    if not _is_named(rows[0], signature):
+        return _bare(rows, signature)
+    names = rows[0].keys()
+    check_names(names, signature)
+    for number, row in enumerate(rows):
+        if type(row) is not dict or row.keys() != names:
+            raise invalid(f"Instance {number} must be an object with the keys {sorted(names)}.")
+    return {name: [row[name] for row in rows] for name in names}
+
+
+def _columns(value: Any, signature: Signature) -> dict[str, Any]:
+    if not _is_named(value, signature):
+        return _bare(value, signature)
+    known = {name: value[name] for name in signature.inputs if name in value}
+    check_names(known, signature)
+    return known
+
+
+def encode(outputs: Tensors, by_row: bool) -> bytes:
+    for name, tensor in outputs.items():
+        if by_row and not tensor.ndim:
+            raise invalid(f'The output {name!r} is a scalar, so it has no rows. Send "inputs".')
+        if len(outputs) == 1:
+            text = json_tensor.encode(tensor, name)
+            return (b'{"predictions":%b}' if by_row else b'{"outputs":%b}') % text
+    members = b",".join(orjson.dumps(name).replace(b"%", b"%%") + b":%b" for name in outputs)
+    if not by_row:
+        values = tuple(json_tensor.encode(tensor, name) for name, tensor in outputs.items())
+        return b'{"outputs":{%b}}' % (members % values)
+    if len(set(map(len, outputs.values()))) > 1:
+        raise invalid('The outputs differ in their number of rows. Send "inputs".')
+    columns = [json_tensor.encode_rows(tensor, name) for name, tensor in outputs.items()]
+    rows = map((b"{%b}" % members).__mod__, zip(*columns, strict=True))
+    return b'{"predictions":[%b]}' % b",".join(rows)

@@ -1,0 +1,1 @@
+"""Carries messages between a gateway and a replica."""

@@ -1,0 +1,120 @@
+"""The watcher's loops: observe, let the controller decide, save a snapshot, publish, act."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+
+from serving.core.routes import Table
+from serving.errors import describe
+from serving.lifecycle import snapshot
+from serving.lifecycle.controller import Controller
+from serving.lifecycle.snapshot import Origin
+from serving.lifecycle.state import Phase
+from serving.watcher.apps import Apps, Backend, Wanted, gateway_prefix
+from serving.watcher.pollers import Pollers
+from serving.watcher.record_store import RecordStore
+from serving.watcher.telemetry import Log, Traffic
+
+_TICK_SECONDS = 0.5
+# Asking Serve takes a core for some milliseconds. During a load, only a crash is news.
+_LOADING_OBSERVE_SECONDS, _QUIET_OBSERVE_SECONDS = 2.0, 10.0
+
+
+class Control:
+    def __init__(self, controller: Controller, origin: Origin, backend: Backend, log: Log) -> None:
+        self.controller, self.origin, self._backend, self._log = controller, origin, backend, log
+        self.table: Table | None = None  # The last that a snapshot covers, and so is safe to show.
+        self.pollers, self.records = Pollers(controller), RecordStore(controller)
+        self.apps = Apps(controller.fleet, controller.settings, backend.head)
+        self.traffic = Traffic()
+        self._wake, self._act, self._published = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        controller.on_touch = self._wake.set
+        self._wanted: Wanted = {}
+        self._saved: object = None
+        self._ticks = 0
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    async def next_table(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._published.wait(), seconds)
+
+    def interrupt(self) -> None:
+        """End every wait in `next_table`."""
+        self._published.set()
+        self._published = asyncio.Event()
+
+    async def settled(self, seconds: float = 5) -> bool:
+        """Wait until every gateway routes by the present state. Returns whether they do."""
+        ticks, deadline = self._ticks, time.time() + seconds
+        while time.time() < deadline:
+            if self._ticks < ticks + 2:
+                self.wake()
+            elif self.controller.fleet.gateway_serial() >= self.controller.table.serial:
+                return True
+            await asyncio.sleep(0.01)
+        return False
+
+    async def tick_forever(self) -> None:
+        last = 0.0
+        while True:
+            self._wake.clear()
+            now = time.time()
+            if now - last > 4 * _TICK_SECONDS:
+                self.controller.fleet.renew_leases(now)
+            last = now
+            await self._tick(now)
+            self._ticks += 1
+            took = time.time() - now
+            await asyncio.sleep(min(0.02 + 3 * took, _TICK_SECONDS))  # Gathers a burst of reports.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), _TICK_SECONDS)
+
+    async def _tick(self, now: float) -> None:
+        controller = self.controller
+        if stepped := controller.tick(now):
+            self.traffic.note_defaults(controller, now)
+        self._log.add(controller.journal.lines)
+        controller.journal.lines.clear()
+        self.pollers.update(stepped, now)
+        self.records.save_changed()
+        wanted, table = self.apps.wanted(now), controller.table
+        if (state := (table.serial, controller.generation, self.origin, wanted)) != self._saved:
+            # Before anyone acts on it, so that the next watcher knows of whatever was done.
+            taken = snapshot.take(controller, self.origin)
+            await asyncio.to_thread(self._backend.save_snapshot, taken)
+            if wanted != self._wanted:
+                self._act.set()
+            self._saved, self._wanted = state, wanted
+        if table is not self.table:
+            self.table = table
+            self.interrupt()
+
+    async def act_forever(self) -> None:
+        """Apart from the tick, because Serve's controller may be away."""
+        controller, backend, journal = self.controller, self._backend, self.controller.journal
+        await self._act.wait()
+        while True:
+            self._act.clear()
+            try:
+                await asyncio.to_thread(backend.deploy, self._wanted)
+                seen = await asyncio.to_thread(backend.observe)
+            except Exception as error:
+                journal.say(f"Serve's controller is away: {describe(error)}", logging.WARNING)
+                await asyncio.sleep(2)
+                continue
+            for name, why in seen.crashed.items():
+                if name.startswith(gateway_prefix(backend.prefix)):
+                    journal.say(f"{name}: {why}", logging.ERROR)
+            controller.hear_cluster(seen)
+            instances = (
+                i for e in controller.entries.values() for i in e.status.instances.values()
+            )
+            quiet = all(each.phase is Phase.READY for each in instances)
+            wait = _QUIET_OBSERVE_SECONDS if quiet else _LOADING_OBSERVE_SECONDS
+            if seen.apps != self._wanted.keys():
+                wait = _TICK_SECONDS
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._act.wait(), wait)

@@ -1,0 +1,145 @@
+"""What the watcher keeps for people to look at: the log, recent traffic and its own metrics."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from serving.core.evidence import Tally, quantile
+from serving.core.reports import Line
+from serving.lifecycle.controller import Controller
+from serving.metrics import Histogram, Numbers, render
+
+logger = logging.getLogger("tenserve")
+POINT_SECONDS, POINTS = 2, 90
+_MAX_LINES = 100_000
+
+
+class Log:
+    """Goes to the watcher's own log, and waits here for the command that started the server."""
+
+    def __init__(self) -> None:
+        self._unread: deque[Line] = deque(maxlen=1000)
+        self._news = asyncio.Event()
+
+    def add(self, lines: Iterable[Line]) -> None:
+        for line in lines:
+            self._unread.append(line)
+            self._news.set()
+            logger.log(line.level, "%s", line.text, extra={"fields": line.fields})
+
+    async def wait(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._news.wait(), seconds)
+
+    def take(self) -> list[Line]:
+        self._news.clear()
+        lines, self._unread = list(self._unread), deque(maxlen=_MAX_LINES)
+        return lines
+
+
+class Traffic:
+    """The last few minutes of calls, by model and version."""
+
+    def __init__(self) -> None:
+        self._points: dict[int, dict[str, dict[int, Tally]]] = {}
+        self._swaps: dict[str, deque[tuple[float, int | None]]] = {}
+
+    def add(self, traffic: Mapping[tuple[str, int], Tally], now: float) -> None:
+        slot = int(now // POINT_SECONDS)
+        for (model, version), tally in traffic.items():
+            versions = self._points.setdefault(slot, {}).setdefault(model, {})
+            versions.setdefault(version, Tally()).add(tally)
+        self._points = {at: point for at, point in self._points.items() if at > slot - POINTS}
+
+    def note_defaults(self, controller: Controller, now: float) -> None:
+        self._swaps = {
+            name: self._swaps.get(name) or deque(maxlen=10) for name in controller.entries
+        }
+        for name, swaps in self._swaps.items():
+            default = controller.entries[name].status.default
+            if not swaps or swaps[-1][1] != default:
+                swaps.append((now, default))
+
+    def view(self, model: str, now: float) -> dict[str, Any]:
+        points = [
+            {
+                "at": slot * POINT_SECONDS,
+                "version": version,
+                "rate": tally.calls / POINT_SECONDS,
+                "error_rate": tally.errors / POINT_SECONDS,
+                "p99_ms": round(quantile(tally.times, 0.99) * 1e3, 3),
+            }
+            for slot, point in self._points.items()
+            if slot < now // POINT_SECONDS  # The present one is still filling.
+            for version, tally in point.get(model, {}).items()
+        ]
+        swaps = [{"at": at, "version": v} for at, v in self._swaps.get(model, ()) if v is not None]
+        return {"traffic": points, "swaps": swaps}
+
+
+def metrics(
+    controller: Controller, listed_at: Mapping[str, float], rejected_reloads: int, now: float
+) -> bytes:
+    attempts = Numbers(
+        ":tensorflow:cc:saved_model:load_attempt_count", "Loads tried.", "model_path", "status"
+    )
+    latency = Numbers(
+        ":tensorflow:cc:saved_model:load_latency", "Microseconds spent loading.", "model_path"
+    )
+    attempts.series = dict(controller.journal.loads.items())
+    latency.series = {(path,): micros for path, micros in controller.journal.load_micros.items()}
+    texts = {
+        "load_seconds": "Time that the version took to load.",
+        "warmup_seconds": "Time that the version took to warm.",
+        "memory_bytes": "Resident memory of its replicas. Versions that share one split it.",
+        "replicas": "Replicas that hold the version.",
+    }
+    gauges = [
+        Numbers(f"tenserve_version_{k}", text, "model_name", "version", gauge=True)
+        for k, text in texts.items()
+    ]
+    stale = Numbers(
+        "tenserve_storage_staleness_seconds",
+        "Time since the base path was listed.",
+        "model_name",
+        gauge=True,
+    )
+    available = Numbers(
+        "tenserve_available_versions", "Versions that are serving.", "model_name", gauge=True
+    )
+    failed = Numbers(
+        "tenserve_failed_versions", "Wanted versions that cannot load.", "model_name", gauge=True
+    )
+    for name, at in listed_at.items():
+        model = controller.model(name)
+        stale.add((name,), now - at)
+        available.add((name,), len(model.serving))
+        failed.add((name,), sum(bool(model.problem(version)) for version in model.status.aspired))
+        for version, instance in model.serving.items():
+            info, running = instance.info, model.running(instance)
+            assert info
+            memory = running.memory / (1 + running.neighbours)
+            values = info.load_seconds, info.warmup_seconds, memory, len(running.holders)
+            for gauge, value in zip(gauges, values, strict=True):
+                gauge.add((name, str(version)), value)
+    rejected = Numbers("tenserve_rejected_reloads_total", "Config changes that were refused.")
+    rejected.add((), rejected_reloads)
+    warmups = _warmups(controller)
+    return render([attempts, latency, warmups, *gauges, stale, available, failed, rejected])
+
+
+def _warmups(controller: Controller) -> Histogram:
+    """The last one of each version that serves, or that failed in it."""
+    name = ":tensorflow:serving:model_warmup_latency"
+    warmups = Histogram(name, "Microseconds spent warming.", "model_path", "status")
+    for status in (entry.status for entry in controller.entries.values()):
+        for instance in map(status.instances.__getitem__, status.serving.values()):
+            assert instance.info
+            warmups.add((instance.spec.shown_path, "OK"), [instance.info.warmup_seconds * 1e6])
+        for failure in status.failures.values():
+            if (seconds := failure.error.warmup_seconds) is not None:
+                warmups.add((failure.spec.shown_path, failure.error.code.name), [seconds * 1e6])
+    return warmups
