@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOCK := uv pip compile pyproject.toml --python-version 3.11 --no-header --no-annotate -q
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test lint bench soak fuzz lock
+.PHONY: install demo test test-oldest lint bench soak fuzz lock
 
 install: .venv/installed
 
@@ -20,6 +21,16 @@ demo: install
 
 test: install
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# The loaders and the conformance kit, on the oldest TensorFlow that is supported, with forests.
+test-oldest: build/oldest/installed
+	build/oldest/bin/pytest -n 2 --dist loadfile -m "not newest" tests/serving/loaders tests/e2e/test_conformance.py $(ARGS)
+
+build/oldest/installed: tests/oldest.lock pyproject.toml
+	$(PYTHON) -m venv build/oldest
+	build/oldest/bin/pip install --quiet --no-deps -r tests/oldest.lock
+	build/oldest/bin/pip install --quiet --no-deps --no-build-isolation -e .
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .
@@ -40,4 +51,5 @@ fuzz: install
 	FUZZ_SECONDS=$(or $(SECONDS),180) $(BIN)/pytest -s --timeout=0 tests/serving/gateway/test_access.py -k no_sequence
 
 lock:
-	uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 --no-header --no-annotate -q -o requirements.lock
+	$(LOCK) $(addprefix --extra=,s3 gcs azure text dev) --universal -o requirements.lock
+	$(LOCK) tests/oldest.in --extra=text --extra=forests -o tests/oldest.lock

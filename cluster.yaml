@@ -40,7 +40,7 @@ setup_commands:
   - grep -q tenserve/ray.env ~/.bashrc || echo '. ~/venv/bin/activate; . ~/tenserve/ray.env' >> ~/.bashrc
 head_setup_commands: []
 worker_setup_commands:
-  - ~/venv/bin/pip install -c ~/tenserve/requirements.lock "tensorflow[and-cuda]"
+  - ~/venv/bin/pip install -c ~/tenserve/requirements.lock "$HOME/tenserve[gpu]"
 head_start_ray_commands:
   - ray stop
   - ulimit -n 65536; ray start --head --port=6379 --dashboard-host=127.0.0.1 --autoscaling-config=~/ray_bootstrap_config.yaml

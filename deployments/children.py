@@ -8,6 +8,7 @@ from ray import serve
 
 from deployments import ray_private, worker
 from deployments.gateway import Gateway
+from deployments.housekeeping import Housekeeping
 from deployments.replica import Replica
 from serving.core.reports import pack
 from serving.lifecycle.fleet import Cluster
@@ -62,6 +63,7 @@ class Children:
         self._seen: set[str] = set()
         self._given_up: set[str] = set()  # Gateways that are deleted, to be deployed again.
         self._unbuilt: dict[str, str] = {}
+        self.step_aside = Housekeeping().step_aside
 
     def deploy(self, wanted: Wanted) -> None:
         wanted = {name: app for name, app in wanted.items() if name not in self._given_up}

@@ -36,6 +36,8 @@ class Gateway:
         memory.keep_buffers()
         gc.freeze()
         gc.set_threshold(20_000, 20, 20)  # Calls make many short-lived objects, and few cycles.
+        # Until then Serve shows it as deploying, and KubeRay sends this cluster no traffic.
+        await self._gateway.started()
 
     async def predict(
         self, spec: ModelSpec, request: bytes, seconds: float

@@ -28,6 +28,7 @@ _NAMES = {
     "ray.experimental.internal_kv:_internal_kv_del": ("del_by_prefix", "namespace"),
     "ray.experimental.internal_kv:_internal_kv_get": ("namespace",),
     "ray.experimental.internal_kv:_internal_kv_put": ("namespace",),
+    "ray.serve._private.controller:ServeController.get_pid": (),
     "ray.serve._private.controller:ServeController.list_deployment_ids": (),
     "ray.serve._private.long_poll:LongPollHost.remove_keys": (),
     "ray.serve._private.replica:add_port_to_grpc_server": (),
@@ -109,6 +110,10 @@ def init_without_helpers(**options: Any) -> None:
 def core_is_alive() -> bool:
     processes = worker._global_node.all_processes
     return all(processes[kind][0].process.poll() is None for kind in ("raylet", "gcs_server"))
+
+
+def controller_pid() -> int:
+    return int(ray.get(_get_global_client()._controller.get_pid.remote()))
 
 
 def bind_handles_to_loopback() -> None:

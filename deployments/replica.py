@@ -12,7 +12,7 @@ from deployments import worker
 from deployments.devices import choose_gpus
 from deployments.environment import node_folder, user_folder
 from deployments.handle_server import HandleServer
-from serving import machine
+from serving import logs, machine
 from serving.core.reports import Assignment, pack, unpack
 from serving.core.routes import Address
 from serving.engine import replica
@@ -29,7 +29,7 @@ class Replica:
         name = serve.get_replica_context().replica_id.unique_id
         # Ray sets this to 1 for a replica that reserves no CPU; the session config decides.
         os.environ.pop("OMP_NUM_THREADS", None)
-        gpus = choose_gpus(given.host, given.gpus, given.spread_gpus, folder / f"gpus-{node[:8]}")
+        gpus = choose_gpus(given, folder / f"gpus-{node[:8]}")
         cpus, threads = round(given.cpus) or machine.cpus(), ThreadPoolExecutor(512)
         address = Address(name, node, str(folder / f"{name}.sock"), cpus, os.getpid(), gpus)
         check_in = partial(worker.WatcherClient(watcher_app), "check_in", seconds=5)
@@ -37,6 +37,8 @@ class Replica:
             given, address, Folders(folder, user_folder()), threads, check_in
         )
         self._handles = HandleServer(self._replica.answer, threads)
+        logs.engine_logger.handlers = [logs.Forward(self._replica.log)]
+        logs.engine_logger.propagate = False
         if not given.own:
             self._replica.note_faults()
         await self._replica.start()

@@ -36,6 +36,7 @@ class Watcher:
         if RUN_FOLDER not in os.environ and "RAY_health_check_period_ms" not in os.environ:
             notes.append(_SLOW_NODE_CHECKS)
         self._watcher = watcher.Watcher(*state, self._children, notes)
+        await self._watcher.started()  # Or Serve would, for a moment, show every app as running.
 
     async def ask(self, method: str, *arguments: Any) -> Any:
         """Call a method of `serving.watcher`. An error is returned, or Ray would wrap it."""

@@ -1,7 +1,10 @@
 """What the watcher, gateways and replicas share as Serve deployments."""
 
 import asyncio
+import io
+import logging
 import os
+import sys
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
@@ -21,11 +24,27 @@ OPTIONS: dict[str, Any] = {
 }
 
 
+class _ServeLog(io.TextIOBase):
+    """Writes to the replica's file, which Ray's dashboard shows, whatever Serve's log level."""
+
+    def __init__(self) -> None:
+        self._logger = logging.getLogger("ray.serve.tenserve")
+        self._logger.setLevel(logging.INFO)
+
+    def write(self, text: str) -> int:
+        self._logger.info("%s", text.rstrip("\n"))
+        return len(text)
+
+
 def prepare(log_format: str = "text") -> None:
-    logs.configure(log_format)
+    # Serve drops what goes to sys.stderr. `serve run` shows what goes to the real one.
+    streams: list[Any] = [sys.__stderr__]
     if RUN_FOLDER in os.environ:
         ray_private.bind_handles_to_loopback()
         priority.move_process(os.getpid(), server_cpus())
+    else:
+        streams.append(_ServeLog())
+    logs.configure(log_format, *streams)
 
 
 def connect(deployment: str, app: str) -> DeploymentHandle[Any]:

@@ -1,4 +1,5 @@
-# Build the Dockerfile (with GPU=1 for the workers), push the images, and name them below.
+# For KubeRay 1.6 or later. Build the Dockerfile (with GPU=1 for the workers), push the images, and
+# name them below. Clients call the Service tenserve-head-svc, on ports 8500 and 8501.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -13,19 +14,25 @@ spec:
         route_prefix: /unused
         args:
           host: 0.0.0.0
+          wait_for_models: true  # In an upgrade, traffic moves only when the new cluster serves.
           models:
             - name: my_model
               base_path: s3://my-bucket/models/my_model
               replicas: {min: 1, max: 4}
               resources: {gpus: 0.5}
   rayClusterConfig:
-    rayVersion: "2.61.0"  # Without it, KubeRay probes with wget, which the image lacks.
+    rayVersion: "2.61.0"
+    authOptions: {mode: token}  # Ray does not start without a token.
     enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams: {}
+      # KubeRay points this at one cluster's head. A Service of our own would select both in an upgrade.
+      headService:
+        spec:
+          ports:
+            - {name: grpc, port: 8500}
+            - {name: rest, port: 8501}
       template:
-        metadata:
-          labels: {app: tenserve-head}
         spec:
           containers:
             - name: ray
@@ -42,13 +49,6 @@ spec:
               - name: ray
                 image: registry.example/tenserve:gpu
                 resources: {limits: {cpu: 4, memory: 14Gi, nvidia.com/gpu: 1}}
----
-apiVersion: v1
-kind: Service
-metadata:
-  name: tenserve-api
-spec:
-  selector: {app: tenserve-head}
-  ports:
-    - {name: grpc, port: 8500}
-    - {name: rest, port: 8501}
+                # The default probe needs wget, which the image lacks.
+                readinessProbe:
+                  httpGet: {path: /api/healthz, port: 52365}

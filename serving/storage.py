@@ -2,14 +2,18 @@
 
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import fsspec
 
-from serving.errors import invalid, unusable
+from serving.errors import ServingError, invalid, unusable
 
+# Or gcsfs asks for each bucket's kind over gRPC, which a proxy or an emulator may not pass.
+os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
 MAX_SMALL_FILE = 16 << 20
 _EXTRAS = {
     **dict.fromkeys(("s3", "s3a"), ("s3", "s3fs")),
@@ -52,15 +56,23 @@ def open_store(url: str) -> tuple[Any, str]:
     return store, path.rstrip("/")
 
 
-def reconnect(url: str) -> None:
-    """After a failure. gcsfs turns anonymous for good when one look-up of credentials fails."""
-    if scheme(url) in ("gs", "gcs") and find_spec("gcsfs"):
-        fsspec.get_filesystem_class("gcs").clear_instance_cache()
+@contextmanager
+def connected(url: str) -> Iterator[tuple[Any, str]]:
+    """As `open_store`. After a failure, the next use looks for credentials afresh.
+
+    fsspec keeps a file system with the credentials that it first found, or with none.
+    """
+    store, path = open_store(url)
+    try:
+        yield store, path
+    except Exception as error:
+        if not isinstance(error, FileNotFoundError | ServingError):
+            type(store).clear_instance_cache()
+        raise
 
 
 def read_small_file(url: str) -> bytes:
-    store, path = open_store(url)
-    with store.open(path, "rb") as file:
+    with connected(url) as (store, path), store.open(path, "rb") as file:
         data: bytes = file.read(MAX_SMALL_FILE + 1)
     if len(data) > MAX_SMALL_FILE:
         raise invalid(f"It is larger than the limit of {MAX_SMALL_FILE >> 20} MiB.")
@@ -71,8 +83,8 @@ def write_atomically(url: str, data: bytes) -> None:
     """A reader sees the old file or the new one. An object store gives that by itself."""
     path = local_path(url)
     if path is None:
-        store, name = open_store(url)
-        store.pipe_file(name, data)
+        with connected(url) as (store, name):
+            store.pipe_file(name, data)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")

@@ -92,7 +92,16 @@ def _version_row(model: dict[str, Any], each: dict[str, Any]) -> list[object]:
     labels = ",".join(label for label, v in model["labels"].items() if v == each["version"])
     share, replicas = f"{each['share']:.0%}" if each["share"] else "", len(each["replicas"])
     memory = f"{each['memory_bytes'] / 1e6:.0f} MB{' shared' * each['shared']}" if replicas else ""
-    return [each["version"], each["state"], share, labels, replicas, memory, each["reason"]]
+    return [
+        each["version"],
+        each["state"],
+        share,
+        labels,
+        replicas,
+        each["device"],
+        memory,
+        each["reason"],
+    ]
 
 
 def _describe_signature(facts: dict[str, str]) -> str:
@@ -124,9 +133,14 @@ def _show(args: Namespace, document: dict[str, Any]) -> None:
     for model in document.get("models", [document]):
         rows += [[model["name"], *_version_row(model, each)] for each in model["versions"]]
         if not model["versions"]:
-            rows.append([model["name"], *["-"] * 6, "no version found"])
+            rows.append([model["name"], *["-"] * 7, "no version found"])
         notes += [f"{model['name']}: {note}" for note in _notes(model)]
-    _table([("MODEL", "VERSION", "STATE", "SHARE", "LABELS", "REPLICAS", "MEMORY", "WHY"), *rows])
+    _table(
+        [
+            ("MODEL", "VERSION", "STATE", "SHARE", "LABELS", "REPLICAS", "DEVICE", "MEMORY", "WHY"),
+            *rows,
+        ]
+    )
     for note in notes:
         print(printable(note))
 

@@ -13,7 +13,7 @@ from serving.config.server import ServerConfig
 from serving.config.settings import read_models, read_settings
 from serving.core.record import Record
 from serving.errors import ServingError, describe, invalid, redact, unusable
-from serving.lifecycle import explain, policy
+from serving.lifecycle import controller, explain, policy
 from serving.lifecycle.state import Desired, Model, Observed, Status
 from serving.loaders.base import WARMUP_FILE, LoadOptions
 from serving.loaders.tensorflow.graph import Graph
@@ -24,17 +24,34 @@ from serving.protocol.tfs import codecs, prediction_log
 from serving.protocol.tfs.prediction_log import MAX_RECORDS
 from serving.sources import publish as publishing
 from serving.sources.scan import Scanner
-from serving.storage import write_atomically
+from serving.storage import read_small_file, write_atomically
+
+_IMPORT_PATHS = "deployments.app:build", "deployments.app.build"
 
 
 def check(args: Namespace) -> int:
     """Exits with 1 if the file is invalid, or a model would have nothing to serve."""
-    config = ServerConfig(model_config_file=args.file)
+    config = _serve_config(args.file) or ServerConfig(model_config_file=args.file)
     settings = read_settings(config)
     wanted = [Desired(each, settings.load_options(each), config) for each in read_models(config)]
+    if config.models:  # Only a Serve config shows whether there is a --state_dir.
+        controller.check(settings, config.models)
     served = list(map(_check_model, wanted))
     print(f"{sum(served)} of {len(served)} models would be served.")
     return int(not all(served))
+
+
+def _serve_config(url: str) -> ServerConfig | None:
+    """The settings of tenserve's app, if the file is a Ray Serve config."""
+    try:
+        document = documents.from_yaml(documents.decode(read_small_file(url)))
+        apps = list(document["applications"])
+    except Exception:
+        return None  # Reading it as a model config says what is wrong.
+    for app in apps:
+        if isinstance(app, dict) and app.get("import_path") in _IMPORT_PATHS:
+            return ServerConfig.read(app.get("args") or {})
+    raise invalid(f"{url} has no application with import_path: {_IMPORT_PATHS[0]}.")
 
 
 def _check_model(desired: Desired) -> bool:

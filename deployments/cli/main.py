@@ -108,7 +108,12 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--json", action="store_true", help="print JSON")
         return sub
 
-    command("check", "files", "validate a model config, and say what it would serve", "file")
+    command(
+        "check",
+        "files",
+        "validate a model config or serve.yaml, and say what it would serve",
+        "file",
+    )
     command("convert", "files", "print a text proto config as YAML", "file")
     publish = command(
         "publish",

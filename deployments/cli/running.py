@@ -136,3 +136,8 @@ def _announce(settings: Settings) -> None:
         logger.info("gRPC at %s:%d%s", host, config.port, " with TLS" * bool(secrets.grpc_tls))
     if config.grpc_socket_path:
         logger.info("gRPC at unix:%s", config.grpc_socket_path)
+    if config.wait_for_models:  # Launchers wait for these words of TensorFlow Serving's.
+        logger.info("Running gRPC ModelServer at %s:%d ...", host, config.port)
+        if config.rest_api_port:
+            logger.info("Exporting HTTP/REST API at:localhost:%d ...", config.rest_api_port)
+        logger.info("Entering the event loop ...")

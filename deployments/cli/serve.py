@@ -27,9 +27,7 @@ def serve(config: ServerConfig, patient: bool, warnings: list[str]) -> int:
     logs.configure(config.log_format, os.fdopen(os.dup(sys.stderr.fileno()), "w"))
     for warning in warnings:
         logger.warning("%s", warning)
-    if not config.ray_address:
-        for listening in listeners.bind_all(Listener.of(config)).values():
-            listening.close()
+    reserved = [] if config.ray_address else listeners.reserve(Listener.of(config))
     folder = Path(tempfile.mkdtemp(prefix="", dir=environment.user_folder()))
     leftovers, token = [folder], ""
     if config.grpc_socket_path and not config.ray_address:
@@ -38,7 +36,10 @@ def serve(config: ServerConfig, patient: bool, warnings: list[str]) -> int:
         path = environment.token_file(config.rest_api_port)
         if token := _new_token(path):
             leftovers.append(path)
-    return supervise(partial(_run, config, patient, folder, token), leftovers)
+    code = supervise(partial(_run, config, patient, folder, token), leftovers)
+    for each in reserved:
+        each.close()
+    return code
 
 
 def _new_token(path: Path) -> str:

@@ -11,6 +11,8 @@ from serving.errors import ServingError, invalid, redact
 from serving.protocol import protos
 
 _ENTRY = protos.POOL.FindMessageTypeByName("tensorflow.serving.ModelConfig")
+_SUFFIXES = "yaml", "yml", "json"
+_PROTO_STARTS, _OWN_STARTS = ("model_config_list", "custom_model_config"), ("models:", "---", "{")
 OWN_SETTINGS = set(ModelConfig.model_fields) - set(_ENTRY.fields_by_name)
 
 
@@ -19,18 +21,23 @@ def parse(data: bytes, file_name: str) -> tuple[ModelConfig, ...]:
         text = documents.decode(data)
         if not text.strip():
             raise invalid("It is empty.")
-        match file_name.partition("?")[0].rpartition(".")[2].lower():
-            case "yaml" | "yml":
-                document = documents.from_yaml(text)
-            case "json":
-                document = documents.from_json(text)
-            case _:
-                return from_proto(documents.parse_text_proto(text, protos.ModelServerConfig()))
+        # TensorFlow Serving reads a text proto whatever the file is called, so the text decides.
+        suffix, start = file_name.partition("?")[0].rpartition(".")[2].lower(), _start(text)
+        if start.startswith(_PROTO_STARTS) or not (
+            suffix in _SUFFIXES or start.startswith(_OWN_STARTS)
+        ):
+            return from_proto(documents.parse_text_proto(text, protos.ModelServerConfig()))
+        document = documents.from_json(text) if suffix == "json" else documents.from_yaml(text)
         if not isinstance(document, dict):
             raise invalid("It needs a `models:` list.")
         return ModelList.read(document).models
     except ServingError as error:
         raise invalid(redact(f"{file_name}: {error}")) from None
+
+
+def _start(text: str) -> str:
+    lines = map(str.strip, text.splitlines())
+    return next((line for line in lines if line and not line.startswith("#")), "")
 
 
 def from_proto(config: Any) -> tuple[ModelConfig, ...]:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from serving.config.base import Section
 from serving.config.models import Models
@@ -42,7 +42,7 @@ class ServerConfig(Section):
         "Text proto, YAML or JSON that lists models. Overrides the two above."
     )
     model_config_file_poll_wait_seconds: float = flag(
-        0, "How often to read that file. 0 is once.", ge=0
+        0, "How often to read that file. 0 or less is once."
     )
     file_system_poll_wait_seconds: float | None = flag(
         None,
@@ -50,11 +50,14 @@ class ServerConfig(Section):
     )
     saved_model_tags: Words = flag(("serve",), "Tags of the meta graph to load.")
     prefer_tflite_model: bool = flag(False, "Serve a version's `model.tflite` if it has one.")
-    max_num_load_retries: int = flag(5, "Retries of a failed load, until its files change.", ge=0)
+    op_libraries: Words = flag((), "Modules or `.so` files with custom ops, for every model.")
+    max_num_load_retries: int = flag(
+        5, "Retries of a failed load, until its files change. Under 0 is for ever."
+    )
     load_retry_interval_micros: int = flag(60_000_000, "Wait between those retries.", ge=0)
     load_timeout_seconds: float = flag(900, "A load that takes longer has failed.", gt=0)
     enable_model_warmup: bool = flag(True, "Run a version before it gets traffic.")
-    num_request_iterations_for_warmup: int = flag(0, "Runs of each warmup record. 0 is once.", ge=0)
+    num_request_iterations_for_warmup: int = flag(0, "Runs of each warmup record. 0 is once.")
     cache_dir: str = path(
         "Where each node keeps downloaded versions. A private temporary folder if unset."
     )
@@ -116,12 +119,12 @@ class ServerConfig(Section):
     )
     freeze_variables: bool = flag(True, "Default of a model's `freeze`.")
     tensorflow_intra_op_parallelism: int = flag(
-        0, "Threads within one op. 0 is the replica's CPUs.", ge=0
+        0, "Threads within one op. 0 is the replica's CPUs."
     )
     tensorflow_inter_op_parallelism: int = flag(
-        0, "Threads across ops. 0 chooses by measured run time.", ge=0
+        0, "Threads across ops. 0 chooses by measured run time."
     )
-    tensorflow_session_parallelism: int = flag(0, "Sets both of the above.", ge=0)
+    tensorflow_session_parallelism: int = flag(0, "Sets both of the above.")
     tensorflow_session_config_file: str = path(
         "A ConfigProto, as text or binary. Flags override it."
     )
@@ -172,6 +175,17 @@ class ServerConfig(Section):
     platform_config_file: str = refused(
         "", "it would replace the session, batching and warmup flags; use those"
     )
+
+    @field_validator(
+        "model_config_file_poll_wait_seconds",
+        "num_request_iterations_for_warmup",
+        "tensorflow_intra_op_parallelism",
+        "tensorflow_inter_op_parallelism",
+        "tensorflow_session_parallelism",
+    )
+    @classmethod
+    def _negative_is_unset(cls, value: float) -> float:
+        return max(value, 0)
 
     @classmethod
     def kind(cls, name: str) -> str:

@@ -97,7 +97,7 @@ class Settings:
         return replace(
             self.load,
             freeze=self.load.freeze if model.freeze is None else model.freeze,
-            op_libraries=model.op_libraries,
+            op_libraries=self.config.op_libraries + model.op_libraries,
             cpus=self.config.replica_cpus if cpus is None else cpus,
             gpu_memory_fraction=self.load.gpu_memory_fraction or min(gpus or 0, 1),
         )

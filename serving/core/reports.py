@@ -19,6 +19,13 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
+class Line:
+    level: int
+    text: str
+    fields: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Staging:
     cache: str  # Empty for a folder of the node's own.
     cache_bytes: int
@@ -52,6 +59,7 @@ class ReplicaReport:
     crashed: frozenset[str] = frozenset()  # Were loading when this replica's forerunner died.
     faulted: bool = False  # That one crashed by itself, and was not killed.
     memory: int = 0
+    lines: tuple[Line, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -70,13 +78,6 @@ class Stuck:
 
     share: float = 0.0  # Of the worst replica's `max_concurrency`.
     runs: int = 0
-
-
-@dataclass(frozen=True)
-class Line:
-    level: int
-    text: str
-    fields: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass

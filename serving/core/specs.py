@@ -112,6 +112,7 @@ class Info:
     warmup_seconds: float = 0.0
     note: str = ""
     signatures: dict[str, SignatureInfo] = field(default_factory=dict)
+    device: str = ""
 
     @property
     def stateful(self) -> bool:

@@ -18,6 +18,8 @@ from serving.engine.runner import Runner
 from serving.engine.warmup import WarmupError, warm
 from serving.errors import Code, ServingError, describe, invalid
 from serving.loaders.base import BATCHING_FILE, Servable, find_loader
+from serving.logs import engine_logger as logger
+from serving.logs import traceback_of
 from serving.sources.cache import staged
 
 _PASSING = (Code.RESOURCE_EXHAUSTED, Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.ABORTED)
@@ -64,10 +66,18 @@ def load(instance: str, spec: Spec, staging: Staging, folders: Folders, first: b
                 load_seconds=loaded - started,
                 warmup_seconds=time.monotonic() - loaded,
                 note=note,
+                device=servable.device,
                 signatures={name: _describe(servable, name) for name in servable.signatures},
             )
             return Loaded(runner, info, files.pop_all())
     except Exception as error:
+        if not isinstance(error, ServingError) and path:
+            logger.error(
+                "%s version %d raised an exception as it loaded",
+                spec.model,
+                spec.version,
+                extra=traceback_of(error),
+            )
         code = error.code if isinstance(error, ServingError) else Code.UNKNOWN
         seconds = error.seconds if isinstance(error, WarmupError) else None
         passing = path is None or code in _PASSING or isinstance(error, OSError | MemoryError)

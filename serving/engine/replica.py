@@ -3,7 +3,6 @@
 import asyncio
 import faulthandler
 import gc
-import logging
 import os
 import time
 from collections import deque
@@ -13,22 +12,23 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from serving import memory
 from serving.core.calls import Call, Fate, Message, Reply, Turn
-from serving.core.reports import Assignment, Orders, ReplicaReport, pack, unpack
+from serving.core.reports import Assignment, Line, Orders, ReplicaReport, pack, unpack
 from serving.core.routes import Address
 from serving.core.specs import LoadError, Spec
 from serving.engine import loading
 from serving.engine.loading import Loaded, LoadFailed
 from serving.engine.turns import Turns
 from serving.errors import ServingError, describe
+from serving.logs import engine_logger, logger
 from serving.priority import at_low_priority
 from serving.transport.socket_server import SocketServer
 
-logger = logging.getLogger("tenserve")
 DRAIN_SECONDS = 20.0
 _PARALLEL_LOADS = 2
 # In a shared replica, a load that takes longer than this lets the next one start.
@@ -52,6 +52,7 @@ class Replica:
         self._begun: set[str] = set()
         self._failures: dict[str, LoadError] = {}
         self._unreported: set[str] = set()
+        self._lines: deque[Line] = deque(maxlen=100)
         self._changed, self._slots = asyncio.Event(), asyncio.Semaphore(_PARALLEL_LOADS)
         self._turns, self._trimmer = Turns(), memory.Trimmer()
         self._sockets = SocketServer(Path(address.socket), self.answer)
@@ -60,12 +61,17 @@ class Replica:
         self._crashed = frozenset(os.listdir(self._notes) if self._notes.exists() else ())
         self._fault_note, self._faulted = folders.node / f"fault-{assignment.host}", False
 
+    def log(self, level: int, text: str, fields: dict[str, Any]) -> None:
+        """From any thread. The line goes to the watcher's log."""
+        self._lines.append(Line(level, text, fields))
+
     def note_faults(self) -> None:
         """Have a crash in native code leave a traceback, and log the one of this host's last."""
         file = self._fault_note.open("a+")
         file.seek(0)
         if trace := file.read(20_000):
-            logger.error("The last replica of %s crashed. %s", self._assignment.host, trace)
+            extra = {"fields": {"traceback": trace}}
+            engine_logger.error("A replica of %s crashed", self._assignment.host, extra=extra)
         file.truncate(0)
         self._faulted = bool(trace)
         faulthandler.enable(file)
@@ -157,6 +163,7 @@ class Replica:
             failures=dict(self._failures),
             mixing={key: frozenset(names) for key, names in mixing.items() if names},
             crashed=self._crashed,
+            lines=tuple(self._lines),
             faulted=self._faulted,
             memory=psutil.Process().memory_info().rss,
         )
@@ -165,6 +172,9 @@ class Replica:
         except Exception as error:
             logger.warning("The watcher is away: %s", describe(error))
             return False
+        for line in report.lines:
+            with suppress(ValueError):
+                self._lines.remove(line)
         self._unreported = (self._unreported - report.infos.keys()) | orders.describe
         for instance in self._crashed:
             (self._notes / instance).unlink(missing_ok=True)

@@ -1,8 +1,6 @@
 """Turns calls into replies on one loaded version."""
 
-import logging
 import time
-import traceback
 from collections import deque
 from contextlib import suppress
 from time import perf_counter
@@ -24,11 +22,12 @@ from serving.engine import compare
 from serving.engine.batching import Batcher
 from serving.errors import Code, ServingError
 from serving.loaders.base import Servable
+from serving.logs import engine_logger as logger
+from serving.logs import traceback_of
 from serving.protocol.codec import Request, Served
 from serving.protocol.codecs import CODECS
 from serving.protocol.tfs import prediction_log
 
-logger = logging.getLogger("tenserve")
 # Calls that can share a run, each with its request and its rows; or one call, of 0 rows.
 _Group = list[tuple[Call, Request, int]]
 
@@ -209,12 +208,12 @@ class Runner:
         return Reply.of_error(error, call.index)
 
     def _log_once(self, error: Exception) -> None:
-        """Without the error's text, which may hold the payload."""
-        trace = "".join(traceback.format_tb(error.__traceback__)) + type(error).__name__
-        if trace not in self._logged and len(self._logged) < 100:
+        served, extra = self._served, traceback_of(error)
+        if (trace := extra["fields"]["traceback"]) not in self._logged and len(self._logged) < 100:
             self._logged.add(trace)
-            served = self._served
-            logger.error("%s version %d: a call failed at\n%s", served.name, served.version, trace)
+            logger.error(
+                "%s version %d raised an exception", served.name, served.version, extra=extra
+            )
 
 
 def _take(todo: deque[Call], call: Call) -> bool:

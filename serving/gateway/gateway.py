@@ -54,6 +54,11 @@ class Gateway:
         jobs = self._sync_forever, self._flush_forever, self.clients.expire_forever
         self._tasks = [asyncio.create_task(job()) for job in jobs]
 
+    async def started(self) -> None:
+        """Returns once it listens, cannot listen, or is to stop."""
+        while not (self._ports or self._problem or self._stop.is_set() or self._serving.done()):
+            await asyncio.sleep(0.05)
+
     def check_health(self) -> None:
         for task in (*self._tasks, self._serving):
             if task.done():

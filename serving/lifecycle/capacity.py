@@ -50,7 +50,8 @@ def adjust(model: Model, now: float) -> Model:
         if fixed and model.config.replicas:
             model = model.with_instance(instance, stale=True)
         elif not instance.shared:
-            gpu_share = model.observed.around.gpu_share * running.spread_gpus
+            has_gpu = running.spread_gpus and not (running.info and running.info.device == "CPU")
+            gpu_share = model.observed.around.gpu_share * has_gpu
             limits = placement.bounds(instance, model.config, model.server, gpu_share)
             if instance.phase is Phase.READY:
                 scaled = placement.scale(instance, limits, running.calls, now)

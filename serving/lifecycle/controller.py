@@ -13,12 +13,12 @@ from serving.core.reports import GatewayReport, News, Orders, ReplicaReport
 from serving.core.routes import Table
 from serving.core.specs import Listing
 from serving.errors import describe, redact, unusable
-from serving.lifecycle import explain, routes
+from serving.lifecycle import capacity, explain, routes
 from serving.lifecycle.effects import CountLoad, EditRecord, Effect, Log, Place, Recycle, Scan
 from serving.lifecycle.fleet import Cluster, Fleet
 from serving.lifecycle.journal import Journal
 from serving.lifecycle.records import RecordDraft
-from serving.lifecycle.state import Desired, Model, Observed, Status, Surroundings
+from serving.lifecycle.state import Desired, Model, Observed, Phase, Status, Surroundings
 from serving.lifecycle.step import MAX_ENDED, step
 
 _AFTER_ERROR_SECONDS = 5.0
@@ -117,6 +117,7 @@ class Controller:
         self.touch([name])
 
     def hear_replica(self, report: ReplicaReport, now: float) -> Orders:
+        self.journal.lines += report.lines
         self.hear(self.fleet.hear_replica(report, now))
         if self.fleet.has_grown(report, self.settings.config.shared_replica_growth_bytes):
             self._recycle(Recycle(report.host, "its memory has grown"))
@@ -250,6 +251,16 @@ class Controller:
             if text not in entry.warnings:
                 self.journal.say_of_model(name, text, logging.WARNING)
         entry.warnings = texts
+
+    def loads_beside_calls(self, now: float) -> bool:
+        """Whether a version is loading at low priority, and is not just waiting for room."""
+        hosts = [host for host in self.fleet.hosts.values() if host.gently]
+        models = map(self.model, {spec.model for host in hosts for spec in host.specs.values()})
+        return any(
+            not capacity.is_starved(model, each, now)
+            for model in models
+            for each in model.in_phase(Phase.LOADING)
+        )
 
     def waiting_for(self) -> list[str]:
         return [c.name for c in self.configs() if self.entries[c.name].status.default is None]

@@ -7,6 +7,11 @@ from serving.core.specs import Listing
 from serving.lifecycle import capacity, policy
 from serving.lifecycle.state import Model, Phase
 
+GPU_UNUSABLE = (
+    "TensorFlow cannot use it, most often because CUDA's libraries are missing. "
+    "Run: pip install 'tenserve[gpu]'"
+)
+
 
 def warnings(model: Model, now: float) -> Iterator[str]:
     """Each is logged once, so its text holds no figure that keeps changing."""
@@ -37,6 +42,8 @@ def warnings(model: Model, now: float) -> Iterator[str]:
         if (present := model.status.labels.get(label, target)) != target:
             yield f"label {label} stays on version {present} until {target} is ready."
     for version, instance in model.serving.items():
+        if instance.on_cpu and model.running(instance).spread_gpus:
+            yield f"version {version} runs on the CPU, although its node has a GPU. {GPU_UNUSABLE}"
         if model.running(instance).stuck.runs:
             yield f"version {version} has runs that go on long after their callers have left."
         if model.running(instance).outdated and instance.stateful:

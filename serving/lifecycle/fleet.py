@@ -89,7 +89,11 @@ class Fleet:
                     del self.hosts[host.name]
         for key, each in by_id.items():
             if not (host := self._host_of(key, tenants.get(key))):
-                host = self._shared_host(each.spec) if each.shared else self._own_host(each, config)
+                host = (
+                    self._shared_host(each.spec, config)
+                    if each.shared
+                    else self._own_host(each, config)
+                )
                 self.hosts[host.name], host.specs[key] = host, each.spec
                 tenants[key] = Tenant(host.name, now)
             if each.replicas > host.count:
@@ -109,12 +113,18 @@ class Fleet:
         self.issued += 1
         return f"{self.prefix}-{kind}-{self.issued}"
 
-    def _shared_host(self, spec: Spec) -> Host:
+    def _shared_host(self, spec: Spec, config: ServerConfig) -> Host:
+        gpu = placement.reserve(spec, config, sum(self.cluster.gpus))[1]
         for host in self.hosts.values():
             is_open = host.shared and not host.closed and host.release == self.release
-            if is_open and placement.has_room(list(host.specs.values()), spec):
+            if (
+                is_open
+                and host.spread_gpus == gpu
+                and placement.has_room(host.specs.values(), spec)
+            ):
                 return host
-        return Host(self._new_name("shared"), self.release, shared=True)
+        resources = Reservation(gpus=placement.AUTOMATIC_GPU_SHARE if gpu else None)
+        return Host(self._new_name("shared"), self.release, True, resources, spread_gpus=gpu)
 
     def _own_host(self, wanted: Placement, config: ServerConfig) -> Host:
         spec, gpus = wanted.spec, self.cluster.gpus
@@ -184,7 +194,7 @@ class Fleet:
             # Any others are told apart as their calls are tried again, one at a time.
             if report.faulted and not report.crashed and len(suspects) == 1:
                 self.hear_loss(suspects.pop(), alone=True)
-        kept = replace(report, infos={}, known=frozenset())
+        kept = replace(report, infos={}, lines=(), known=frozenset())
         host.replicas[name] = now, kept
         if len(report.loaded) > host.most_loaded:
             host.most_loaded, host.settled_memory = len(report.loaded), report.memory

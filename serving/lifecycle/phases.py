@@ -4,7 +4,7 @@ import logging
 
 from serving.core.specs import Info, LoadError, Spec
 from serving.errors import Code
-from serving.lifecycle import capacity, placement
+from serving.lifecycle import capacity, explain, placement
 from serving.lifecycle.effects import CountLoad, Effect, Log, Recycle, Scan
 from serving.lifecycle.state import Failure, Instance, Model, Phase
 from serving.storage import local_path
@@ -67,6 +67,9 @@ def _watch_load(model: Model, instance: Instance, now: float, effects: list[Effe
     info, timeout = running.info, model.server.load_timeout_seconds
     if info and (problem := _lost_signature(model, info)):
         return _fail(model, instance, LoadError(Code.FAILED_PRECONDITION, problem), now, effects)
+    if info and info.device == "CPU" and running.reservation.gpus and not running.spread_gpus:
+        error = LoadError(Code.FAILED_PRECONDITION, f"It was given a GPU. {explain.GPU_UNUSABLE}")
+        return _fail(model, instance, error, now, effects)
     if info and info.stateful and instance.shared:
         return _isolate(model, instance, now)  # A shared replica may be replaced at any time.
     if info and capacity.is_warm_enough(model, instance, now):
@@ -130,7 +133,8 @@ def _fail(
     spec, server = instance.spec, model.server
     before = model.failure(spec.version)
     count = before.count + 1 if before else 1
-    wait, beyond = server.load_retry_interval_micros / 1e6, count - server.max_num_load_retries
+    wait, retries = server.load_retry_interval_micros / 1e6, server.max_num_load_retries
+    beyond = count - retries if retries >= 0 else 0
     if beyond > 0:
         wait = max(wait, min(max(wait, 1) * 2 ** min(beyond - 1, 10), _MAX_RETRY_SECONDS))
     retry_at = now + wait if beyond <= 0 or error.passing else None

@@ -1,7 +1,7 @@
 """Whether a version shares a replica, what it reserves, and how many replicas it gets."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
 from serving.config.models import ModelConfig, Replicas
@@ -40,7 +40,7 @@ def may_share(spec: Spec, model: ModelConfig, config: ServerConfig, version_coun
     )
 
 
-def has_room(held: Sequence[Spec], spec: Spec) -> bool:
+def has_room(held: Collection[Spec], spec: Spec) -> bool:
     """Whether a shared host that holds these can take one more."""
     size = spec.size + sum(each.size for each in held)
     return len(held) < SHARED_VERSIONS and size <= SHARED_BYTES

@@ -50,6 +50,10 @@ class Instance:
     mixing: frozenset[str] = frozenset()  # Signatures whose batches have failed a check.
 
     @property
+    def on_cpu(self) -> bool:
+        return bool(self.info and self.info.device == "CPU")
+
+    @property
     def stateful(self) -> bool:
         """Until it has loaded, this is assumed where its files leave it open."""
         if self.info:

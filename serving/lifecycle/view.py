@@ -96,6 +96,7 @@ def _row(
         ],
         "shared": bool(instance and instance.shared),
         "memory_bytes": running.memory,
+        "device": info.device if info else "",
         "note": info.note if info else "",
         "signatures": _signatures(instance) if instance else {},
     }

@@ -27,6 +27,7 @@ class Servable(ABC):
 
     signatures: Mapping[str, Signature]
     problems: Mapping[str, str] = {}  # The signatures that could never run, and why.
+    device = ""  # "GPU" or "CPU", where it could have used either.
     fresh_outputs = False  # No later run writes to an array that `run` has returned.
 
     @abstractmethod

@@ -12,9 +12,10 @@ from serving.protocol.bare_tensorflow import bare_tensorflow
 POOL = descriptor_pool.Default()
 with bare_tensorflow():
     for _module in (
-        "tensorflow_serving.apis.prediction_service_pb2",
+        "tensorflow_serving.apis.get_model_metadata_pb2",
         "tensorflow_serving.apis.prediction_log_pb2",
-        "tensorflow_serving.apis.model_service_pb2",
+        "tensorflow_serving.apis.get_model_status_pb2",
+        "tensorflow_serving.apis.model_management_pb2",
         "tensorflow.core.protobuf.config_pb2",
         "tensorflow.core.protobuf.saved_model_pb2",
         "tensorflow.core.protobuf.tensor_bundle_pb2",
@@ -51,6 +52,7 @@ ConfigProto = _message("ConfigProto")
 GraphDef = _message("GraphDef")
 OpDef = _message("OpDef")
 SavedModel = _message("SavedModel")
+SignatureDef = _message("SignatureDef")
 TensorProto = _message("TensorProto")
 DATA_TYPE = POOL.FindEnumTypeByName("tensorflow.DataType")
 

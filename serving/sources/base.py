@@ -6,19 +6,21 @@ import shutil
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from serving import plugins
 from serving.errors import unusable
-from serving.storage import local_path, open_store, scheme
+from serving.storage import connected, local_path, scheme
 
 MAX_FILES = 100_000
+_STAMPS = ("ETag", "etag", "generation", "md5Hash", "mtime", "LastModified", "created")
 
 
 class File(NamedTuple):
     size: int
     stamp: str  # Changes when the content does: a time or an ETag.
     changed_at: float = 0.0  # When it was last written, if that is known.
+    format_1_stamp: str = ""  # What state files of format 1 knew it by, if not by `stamp`.
 
 
 class Source(Protocol):
@@ -74,43 +76,44 @@ class LocalSource:
 
 
 class FsspecSource:
-    _STAMPS = ("ETag", "etag", "generation", "md5Hash", "mtime", "LastModified", "created")
-
     def __init__(self, base_path: str) -> None:
         self._url = base_path
 
     def children(self) -> list[str]:
-        store, root = open_store(self._url)
-        names = (name.rstrip("/") for name in store.ls(root, detail=False))
+        with connected(self._url) as (store, root):
+            names = (name.rstrip("/") for name in store.ls(root, detail=False))
         return [name.rpartition("/")[2] for name in names if name != root]
 
     def files(self, child: str) -> dict[str, File]:
-        store, root = open_store(self._url)
-        prefix, found = f"{root}/{child}/", store.find(f"{root}/{child}", detail=True)
+        with connected(self._url) as (store, root):
+            prefix, found = f"{root}/{child}/", store.find(f"{root}/{child}", detail=True)
         if not isinstance(found, dict):  # Azure's answer for a blob that is named like a version.
             return {}
         return {
-            path.removeprefix(prefix): File(info["size"], self._stamp(info), _written_at(info))
+            path.removeprefix(prefix): _file(info)
             for path, info in found.items()
             if path.startswith(prefix) and not path.endswith(("/", "_$folder$"))
         }
 
-    def _stamp(self, info: Mapping[str, object]) -> str:
-        return str(next((info[key] for key in self._STAMPS if info.get(key)), ""))
-
     def read(self, child: str, name: str) -> bytes:
-        store, root = open_store(self._url)
-        return bytes(store.cat_file(f"{root}/{child}/{name}"))
+        with connected(self._url) as (store, root):
+            return bytes(store.cat_file(f"{root}/{child}/{name}"))
 
     def download(self, child: str, name: str, target: Path) -> None:
-        store, root = open_store(self._url)
-        # s3fs's parallel download does not resume a broken read, and holds up to 500 MiB.
-        options = {"max_concurrency": 1} if "s3" in store.protocol else {}
-        store.get_file(f"{root}/{child}/{name}", str(target), **options)
+        with connected(self._url) as (store, root):
+            # s3fs's parallel download does not resume a broken read, and holds up to 500 MiB.
+            options = {"max_concurrency": 1} if "s3" in store.protocol else {}
+            store.get_file(f"{root}/{child}/{name}", str(target), **options)
+
+
+def _file(info: Mapping[str, Any]) -> File:
+    """On GCS an etag changes with an object's metadata too, and its generation does not."""
+    stamp = str(next((info[key] for key in _STAMPS if info.get(key)), ""))
+    return File(info["size"], str(info.get("generation") or stamp), _written_at(info), stamp)
 
 
 def _written_at(info: Mapping[str, object]) -> float:
-    times = (info.get(key) for key in ("LastModified", "last_modified", "mtime"))
+    times = (info.get(key) for key in ("LastModified", "last_modified", "ctime", "mtime"))
     return next((each.timestamp() for each in times if isinstance(each, datetime)), 0.0)
 
 

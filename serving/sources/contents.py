@@ -23,12 +23,14 @@ def _hash(entries: Iterable[object]) -> str:
 
 def stamp(files: Mapping[str, File]) -> str:
     """Changes whenever one of the files is written, even with the same bytes."""
-    return _hash(files.items())
+    return _hash((name, *file[:3]) for name, file in files.items())
 
 
 def format_1_fingerprint(files: Mapping[str, File]) -> str:
     """What state files of format 1 may know a version by."""
-    entries = sorted((name, file.size, file.stamp) for name, file in files.items())
+    entries = sorted(
+        (name, file.size, file.format_1_stamp or file.stamp) for name, file in files.items()
+    )
     return hashlib.sha256(repr(entries).encode()).hexdigest()[:20]
 
 

@@ -7,13 +7,14 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import msgspec
 
 from serving.core.record import FORMAT, Edit, Record, edited
 from serving.errors import ServingError, describe, redact, unusable
 from serving.locks import locked
-from serving.storage import create_once, local_path, open_store, read_small_file, write_atomically
+from serving.storage import connected, create_once, local_path, read_small_file, write_atomically
 
 # On an object store, a lock that one writer has held this long was left by one that died.
 ABANDONED_LOCK_SECONDS = 20.0
@@ -78,7 +79,16 @@ def _exclusive(url: str) -> Iterator[None]:
         with locked(path.with_name(".lock"), fcntl.LOCK_EX):
             yield
         return
-    store, lock = open_store(f"{url}.lock")
+    with connected(f"{url}.lock") as (store, lock):
+        _take_lock(store, lock)
+    try:
+        yield
+    finally:
+        with suppress(Exception):  # The next writer breaks it in time.
+            store.rm_file(lock)
+
+
+def _take_lock(store: Any, lock: str) -> None:
     holder, since = b"", 0.0
     while not create_once(store, lock, uuid.uuid4().bytes):
         with suppress(FileNotFoundError):
@@ -87,8 +97,3 @@ def _exclusive(url: str) -> Iterator[None]:
             elif time.monotonic() - since > ABANDONED_LOCK_SECONDS:
                 store.rm_file(lock)
         time.sleep(0.1)
-    try:
-        yield
-    finally:
-        with suppress(Exception):  # The next writer breaks it in time.
-            store.rm_file(lock)

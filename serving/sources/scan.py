@@ -9,9 +9,9 @@ from serving.core.specs import Found, Listing
 from serving.errors import ServingError, describe, redact, unusable
 from serving.loaders.base import LoadOptions, find_loader
 from serving.loaders.tensorflow.saved_model import KERAS_CURE, KERAS_SUFFIXES
+from serving.logs import logger, traceback_of
 from serving.sources import arrival, contents
 from serving.sources.base import File, Source, open_source
-from serving.storage import reconnect
 
 _NOT_QUIET = (
     f"Its assets may still be arriving, so it waits until nothing has changed for "
@@ -61,6 +61,7 @@ class Scanner:
         self._shown = redact(base_path)
         self.last = Listing()
         self._seen: dict[str, _Seen] = {}
+        self._logged: object = None
 
     def scan(
         self, now: float, inspect: Collection[int], *, relist: bool = True, recheck: bool = True
@@ -81,7 +82,7 @@ class Scanner:
         except ServingError as error:
             return self._fail(error.message)
         except Exception as error:  # Each store has its own.
-            reconnect(self._base_path)
+            self._log_plugin_error(error)
             return self._fail(f"Cannot list {self._shown}: {describe(error)}")
         for each in found.values():
             self._seen[each.folder].found = each
@@ -89,6 +90,15 @@ class Scanner:
         recovered_at = now if self.last.problem else self.last.recovered_at
         self.last = Listing(folders, found, "", now, checked_at, recovered_at)
         return self.last
+
+    def _log_plugin_error(self, error: Exception) -> None:
+        """Once, for the kinds of error that are a fault in code and not of a store."""
+        is_fault = isinstance(
+            error, TypeError | LookupError | AttributeError | NameError | ImportError
+        )
+        if is_fault and (extra := traceback_of(error)) != self._logged:
+            self._logged = extra
+            logger.error("Reading %s raised an exception", self._shown, extra=extra)
 
     def _fail(self, problem: str) -> Listing:
         self.last = self.failed(problem)
@@ -127,6 +137,7 @@ class Scanner:
         try:
             return self._examine(source, folder, files, before, now)
         except Exception as error:
+            self._log_plugin_error(error)
             self._seen[folder].all_files = ""  # So that it is read again at the next poll.
             return Found(folder, "", problem=f"Cannot read it: {describe(error)}")
 

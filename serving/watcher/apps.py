@@ -47,6 +47,9 @@ class Backend(Protocol):
 
     def observe(self) -> Cluster: ...
 
+    def step_aside(self, aside: bool) -> None:
+        """Keep Ray's own processes off the CPU that a load leaves to calls."""
+
     def save_snapshot(self, snapshot: bytes) -> None: ...
 
     def load_snapshot(self) -> bytes | None: ...

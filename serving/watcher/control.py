@@ -29,6 +29,7 @@ class Control:
         self.apps = Apps(controller.fleet, controller.settings, backend.head)
         self.traffic = Traffic()
         self._wake, self._act, self._published = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self.has_acted = asyncio.Event()
         controller.on_touch = self._wake.set
         self._wanted: Wanted = {}
         self._saved: object = None
@@ -85,7 +86,7 @@ class Control:
             # Before anyone acts on it, so that the next watcher knows of whatever was done.
             taken = snapshot.take(controller, self.origin)
             await asyncio.to_thread(self._backend.save_snapshot, taken)
-            if wanted != self._wanted:
+            if wanted != self._wanted or table is not self.table:
                 self._act.set()
             self._saved, self._wanted = state, wanted
         if table is not self.table:
@@ -99,12 +100,16 @@ class Control:
         while True:
             self._act.clear()
             try:
+                await asyncio.to_thread(
+                    backend.step_aside, controller.loads_beside_calls(time.time())
+                )
                 await asyncio.to_thread(backend.deploy, self._wanted)
                 seen = await asyncio.to_thread(backend.observe)
             except Exception as error:
                 journal.say(f"Serve's controller is away: {describe(error)}", logging.WARNING)
                 await asyncio.sleep(2)
                 continue
+            self.has_acted.set()
             for name, why in seen.crashed.items():
                 if name.startswith(gateway_prefix(backend.prefix)):
                     journal.say(f"{name}: {why}", logging.ERROR)

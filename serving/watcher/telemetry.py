@@ -1,7 +1,6 @@
 """What the watcher keeps for people to look at: the log, recent traffic and its own metrics."""
 
 import asyncio
-import logging
 from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -10,9 +9,9 @@ from typing import Any
 from serving.core.evidence import Tally, quantile
 from serving.core.reports import Line
 from serving.lifecycle.controller import Controller
+from serving.logs import Forward, logger
 from serving.metrics import Histogram, Numbers, render
 
-logger = logging.getLogger("tenserve")
 POINT_SECONDS, POINTS = 2, 90
 _MAX_LINES = 100_000
 
@@ -22,12 +21,17 @@ class Log:
 
     def __init__(self) -> None:
         self._unread: deque[Line] = deque(maxlen=1000)
-        self._news = asyncio.Event()
+        self._news, self._loop = asyncio.Event(), asyncio.get_running_loop()
+        self.handler = Forward(self._keep)
+        logger.addHandler(self.handler)
+
+    def _keep(self, level: int, text: str, fields: dict[str, Any]) -> None:
+        self._unread.append(Line(level, text, fields))
+        if not self._news.is_set():
+            self._loop.call_soon_threadsafe(self._news.set)
 
     def add(self, lines: Iterable[Line]) -> None:
         for line in lines:
-            self._unread.append(line)
-            self._news.set()
             logger.log(line.level, "%s", line.text, extra={"fields": line.fields})
 
     async def wait(self, seconds: float) -> None:

@@ -4,12 +4,14 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from serving.config import model_file
 from serving.core.reports import GatewayReport, Line, ReplicaReport, Update, pack, unpack
 from serving.lifecycle.controller import Controller
 from serving.lifecycle.snapshot import Origin
+from serving.logs import logger
 from serving.protocol import protos
 from serving.watcher import telemetry
 from serving.watcher.admin import Admin
@@ -38,6 +40,11 @@ class Watcher:
         jobs = self._control.tick_forever, self._control.act_forever, self._reloads.poll_file
         self._tasks = [asyncio.create_task(job()) for job in jobs]
 
+    async def started(self) -> None:
+        """Returns once its first apps are deployed, or Serve's controller seems to be away."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._control.has_acted.wait(), 10)
+
     def check_health(self) -> None:
         for task in self._tasks:
             if task.done():
@@ -48,6 +55,7 @@ class Watcher:
             task.cancel()
         self._control.pollers.stop()
         await self._control.records.flush()
+        logger.removeHandler(self._log.handler)
 
     def check_in(self, report: bytes) -> bytes:
         """Takes a ReplicaReport, and gives Orders."""

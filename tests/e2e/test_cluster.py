@@ -190,11 +190,12 @@ def test_a_node_that_freezes_is_routed_around_and_replaced(cluster):
 
 
 def test_with_nothing_set_a_model_gets_every_gpu_and_leaves_room(cluster, exports):
-    model = {"name": "m", "base_path": exports.publish(cluster.home / "m/1", "tool", 1)}
+    faulty(cluster.home / "m", 1, "gpu")  # TensorFlow would see that these GPUs are not real.
+    model = {"name": "m", "base_path": cluster.home / "m", "model_platform": "faulty"}
     cluster.nodes.remove_node(cluster.workers[1], allow_graceful=True)
     cluster.deploy(model)
     assert sorted(each["gpus"] for each in cluster.wait_for_replicas("m", 1, 2)) == ["0", "1"]
-    with Traffic(cluster, "m") as traffic:
+    with Traffic(cluster, "m", table=True) as traffic:
         cluster.add_worker(num_gpus=1, wait=False)
         until(lambda: len({each["node"] for each in cluster.replicas("m", 1)}) == 2, 150)
         cluster.nodes.remove_node(cluster.workers[0], allow_graceful=True)
@@ -203,7 +204,7 @@ def test_with_nothing_set_a_model_gets_every_gpu_and_leaves_room(cluster, export
             "name": "count",
             "base_path": exports.publish(cluster.home / "count/1", "tool", 1, "counts"),
         }
-        exports.publish(cluster.home / "m/2", "tool", 2)
+        faulty(cluster.home / "m", 2, "gpu")
         cluster.deploy(model, counter)
         traffic.sees(2)
     assert (
@@ -211,6 +212,13 @@ def test_with_nothing_set_a_model_gets_every_gpu_and_leaves_room(cluster, export
         == cluster.replicas("m", 2)[0]["gpus"]
         == "0"
     )
+
+
+def test_a_gpu_that_is_not_there_is_said_in_the_status_and_in_rays_logs(cluster):
+    assert cluster.version("count", 1)["device"] == "CPU"
+    cluster.wait_for_warning("count", "CUDA")
+    logs = cluster.home.glob("ray/session_latest/logs/serve/replica_tenserve_Watcher*")
+    assert "count version 1: available" in "".join(path.read_text() for path in logs)
 
 
 def test_a_call_that_writes_state_is_not_tried_again(cluster):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from hypothesis import given
-from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
+from tensorflow_serving.apis import predict_pb2
 
 from tests.serving.protocol.test_tensors import bits, tensors
 from tests.support.server import REPOSITORY, Server, grpc_predict, until
@@ -59,7 +59,10 @@ def test_a_busy_replica_calls_its_gateway_back_on_the_handle_lane_only(server):
     assert any(each.raddr and each.raddr.port in ports for each in links) == server.by_handle
 
 
+@pytest.mark.newest  # Before 2.21, the stub cannot be imported beside a current protobuf.
 def test_a_stock_stub_needs_no_metadata(server):
+    from tensorflow_serving.apis import prediction_service_pb2_grpc
+
     request = predict_pb2.PredictRequest(
         model_spec={"name": "affine"}, inputs={"x": tf.make_tensor_proto([2.0])}
     )

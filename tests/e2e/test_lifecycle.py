@@ -99,13 +99,18 @@ def test_swap_half_copy_and_fall_back(site, exports):
     until(lambda: site.log().count("swap: Found no folder") == 1)
 
 
-def test_a_version_that_loaded_beside_calls_gets_every_cpu(site, exports):
+def test_ray_leaves_a_cpu_alone_only_during_a_load(site, exports):
+    allowed = os.sched_getaffinity(0)
+    (raylet,) = (each for each in site.processes() if each.name() == "raylet")
     exports.publish(site.folder / "later/1", "affine", 1)
     site.serve("later")
     site.wait_for("later", 1)
+    until(lambda: os.sched_getaffinity(raylet.pid) == allowed)
     exports.publish(site.folder / "later/2", "affine", 2)
+    until(lambda: len(raylet.cpu_affinity()) == max(len(allowed) - 1, 1))
     site.wait_for("later", 2)
-    assert os.sched_getaffinity(site.replicas("later", 2)[0]["pid"]) == os.sched_getaffinity(0)
+    assert os.sched_getaffinity(site.replicas("later", 2)[0]["pid"]) == allowed
+    until(lambda: os.sched_getaffinity(raylet.pid) == allowed)
 
 
 def test_a_label_waits_for_a_corrupt_version_to_be_repaired(site, exports):
@@ -263,6 +268,15 @@ def test_versions_that_crash_a_shared_replica_move_out(site):
     until(lambda: not site.version("on_call", 1)["shared"])
     assert site.predict("calm", [2]).status == 200
     assert site.version("calm", 1)["shared"]
+
+
+def test_an_exception_in_a_plugin_leaves_a_traceback_but_no_payload(site):
+    faulty(site.folder / "raises", 1, "raise on 13"), faulty(site.folder / "raises", 2, "raise")
+    site.serve("raises", model_platform="faulty", isolation="shared")
+    site.wait_for("raises", 1)
+    assert site.predict("raises", [13]).status == 500
+    until(lambda: "in faulty_run" in site.log() and 'raise KeyError("at load")' in site.log())
+    assert "payload 13000" not in site.log()
 
 
 def test_a_call_that_crashes_its_batch_fails_alone(site):

@@ -188,6 +188,7 @@ def test_the_images_entry_point_under_a_containers_conditions(exports):
         assert not is_open(server.port)
         exports.publish(folder / "models/half/1", "affine", 1)
         assert server.wait_until_open().predict("half").json() == {"predictions": [2.0]}
+        until(lambda: "Entering the event loop" in server.log())
         assert "Unknown flag --from_the_future" in server.log()
         promote = "promote", "half", "--version=1", f"--token_file={folder}/token"
         assert "--state_dir" in server.command(*promote).stderr

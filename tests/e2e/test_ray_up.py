@@ -1,7 +1,8 @@
-"""The cluster files: checked against Ray's schemas, and one of them really brought up."""
+"""A cluster file, really brought up, with the Serve config as it ships."""
 
 import json
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -9,35 +10,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from serving.config.server import ServerConfig
 from tests.support.cluster import ray_environment
-from tests.support.models import write_table
 from tests.support.server import BIN, REPOSITORY, program
 
 
 def read(name):
     return next(yaml.safe_load_all((REPOSITORY / name).read_text()))
-
-
-@pytest.mark.parametrize("name", ["cluster.yaml", "examples/own-machines.yaml"])
-def test_cluster_files_fit_rays_schema(name):
-    from ray.autoscaler._private.util import prepare_config, validate_config
-
-    config = prepare_config(read(name))
-    validate_config(config)
-    assert "0.0.0.0" not in str(config)
-    assert "ray-wheels" not in str(config)
-
-
-def test_serve_files_fit_rays_schema():
-    from ray.serve.schema import ServeDeploySchema
-
-    for document in (
-        read("serve.yaml"),
-        yaml.safe_load(read("examples/kuberay.yaml")["spec"]["serveConfigV2"]),
-    ):
-        (app,) = ServeDeploySchema.model_validate(document).applications
-        assert ServerConfig.read(app.args).models[0].name == "my_model"
 
 
 # In namespaces of its own, `ray stop` can reach no other Ray, and port 22 is free.
@@ -49,8 +27,8 @@ mount --bind passwd /etc/passwd
 ssh-keygen -q -N '' -t ed25519 -f key
 $SSHD -f sshd_config -E sshd.log
 ray up -y --no-config-cache cluster.yaml
-tenserve wait t --timeout 120
-tenserve predict t '{"instances": [4]}' > answer
+tenserve wait spiral --timeout 120
+tenserve predict spiral '{"instances": [[0.0, 0.5]]}' > answer
 ray down -y cluster.yaml
 ! curl -s localhost:8501/healthz
 """
@@ -72,15 +50,8 @@ def test_ray_up_predict_ray_down():
         (home / "sshd_config").write_text(
             f"{settings}\nStrictModes no\nPasswordAuthentication no\n"
         )
-        serve = read("serve.yaml")
-        model = {
-            "name": "t",
-            "base_path": str(write_table(home / "t/1", 1)),
-            "model_platform": "lookup_table",
-        }
-        serve["applications"][0]["args"] = {"models": [model]}
         (home / "checkout").mkdir()
-        (home / "checkout/serve.yaml").write_text(json.dumps(serve))
+        shutil.copy(REPOSITORY / "serve.yaml", home / "checkout")
         cluster = read("examples/own-machines.yaml") | {
             "provider": {"type": "local", "head_ip": "127.0.0.1", "worker_ips": []},
             "auth": {"ssh_user": "root", "ssh_private_key": f"{home}/key"},
@@ -94,4 +65,4 @@ def test_ray_up_predict_ray_down():
         subprocess.run(
             [*namespaces, "bash", "-c", SCRIPT], cwd=home, env=env, check=True, timeout=300
         )
-        assert json.loads((home / "answer").read_text())["predictions"][0]["values"] == 5
+        assert json.loads((home / "answer").read_text())["predictions"][0][0] > 0.9

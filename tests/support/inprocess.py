@@ -123,6 +123,9 @@ class InProcess(Client):
     def observe(self):
         return Cluster(frozenset(self.apps))
 
+    def step_aside(self, aside):
+        pass
+
     def save_snapshot(self, snapshot):
         self.snapshot = snapshot
 

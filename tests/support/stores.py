@@ -96,6 +96,7 @@ class Relay:
         with source, suppress(OSError):
             while data := source.recv(1 << 16):
                 if is_request:
+                    self.last_request = data
                     self.requests.append(data.partition(b"\r\n")[0][:200])
                     if self.cut_on and self.cut_on in self.requests[-1]:
                         self.down, self.spared = (

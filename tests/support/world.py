@@ -36,6 +36,7 @@ class World:
         self.started = {}  # When each (host, replica number, instance) began to load.
         self.calls, self.evidence, self.log, self.loads = 0, None, [], []
         self.short_of_memory = self.gateway_lags = self.tolerates_faults = False
+        self.has_cuda = True
         self.more_load, self.stuck = {}, {}
         self._writes, self._serial, self._seen, self._snapshot = 0, 0, {}, b""
 
@@ -150,7 +151,9 @@ class World:
             Address(f"{host.name}/{number}", "node", ""),
             loading=frozenset(host.specs.keys() - loaded),
             loaded=loaded,
-            infos=dict.fromkeys(loaded, Info()),
+            infos=dict.fromkeys(
+                loaded, Info(device="GPU" if host.resources.gpus and self.has_cuda else "CPU")
+            ),
             failures={key: ERRORS[word] for key, word in ended.items() if word in ERRORS},
         )
         self.controller.hear_replica(report, self.now)

@@ -103,3 +103,19 @@ def ask_for_sockets(offers: list[Path], listener: Listener) -> dict[str, socket.
                 else:
                     os.close(descriptor)
     return found
+
+
+def reserve(listener: Listener) -> list[socket.socket]:
+    """Check that the ports are free, and keep the kernel from giving them out as random ones.
+
+    These sockets do not listen, so a gateway can still bind beside them.
+    """
+    held = []
+    for listening in bind_all(listener).values():
+        family, address = listening.family, listening.getsockname()
+        listening.close()
+        if family != socket.AF_UNIX:
+            held.append(each := socket.socket(family))
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            each.bind(address)
+    return held

@@ -24,7 +24,7 @@ def _link_all(graph: Graph, op_defs: OpDefs) -> dict[str, Body]:
         name: link(
             graph.meta.graph_def,
             graph.feeds[name].values(),
-            filter(None, graph.fetches[name].values()),
+            graph.fetches[name].values(),
             op_defs,
         )
         for name in graph.signatures
@@ -46,7 +46,7 @@ def is_surely_stateless(graph: Graph) -> bool:
 
 
 def analyse(graph: Graph, op_defs: OpDefs) -> Facts:
-    plain = {name: graph.signature(name) for name in graph.signatures}
+    plain = {name: graph.signature(name, op_defs) for name in graph.signatures}
     try:
         bodies = _link_all(graph, op_defs)
     except TooComplex as error:

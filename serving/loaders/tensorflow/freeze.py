@@ -29,7 +29,7 @@ _MAX_GRAPH_BYTES = 64 << 20
 def add_frozen_copy(session: runtime.Session, graph: Graph) -> list[Tensor]:
     """Extend the session with the copy, under PREFIX. Returns the constants."""
     feeds, fetches = (
-        [tensor for side in sides.values() for tensor in side.values() if tensor]
+        [tensor for side in sides.values() for tensor in side.values()]
         for sides in (graph.feeds, graph.fetches)
     )
     copy = _inlined(graph.meta.graph_def, set(map(node_name, feeds + fetches)))

@@ -1,12 +1,14 @@
 """Questions about a MetaGraphDef that need no TensorFlow."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-from serving.core.tensors import Signature
+from serving.core.tensors import Signature, TensorSpec
 from serving.errors import ServingError, unusable
+from serving.loaders.tensorflow import composites
 from serving.protocol import protos, tensor_proto
-from serving.protocol.signature import read_spec
+from serving.protocol.signature import NUMPY_TYPES, read_spec
 
 INIT_SIGNATURE = "__saved_model_init_op"
 _VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
@@ -52,7 +54,10 @@ class Graph:
             for name, definition in self.meta.signature_def.items()
             if not name.startswith("__saved_model_")
         }
-        # By signature and key, a tensor's name. That of a sparse or ragged one is empty.
+        for each in self.signatures.values():
+            composites.flatten(each.inputs)
+            composites.flatten(each.outputs)
+        # By signature and key, a tensor's name.
         self.feeds = {name: _names(each.inputs) for name, each in self.signatures.items()}
         self.fetches = {name: _names(each.outputs) for name, each in self.signatures.items()}
 
@@ -102,16 +107,39 @@ class Graph:
                     todo += self._functions[name].node_def
         return ops - self._functions.keys()
 
-    def signature(self, name: str) -> Signature:
+    def signature(self, name: str, op_defs: Callable[[str], Any] = lambda _: None) -> Signature:
+        """Where its dtypes differ from those of the graph's tensors, the graph decides."""
         definition = self.signatures[name]
+
+        def spec(info: Any) -> TensorSpec:
+            dtype = self._dtype(info.name, op_defs)
+            return (
+                replace(read_spec(info), dtype=NUMPY_TYPES.get(dtype)) if dtype else read_spec(info)
+            )
+
         return Signature(
-            inputs={key: read_spec(info) for key, info in sorted(definition.inputs.items())},
-            outputs={key: read_spec(info) for key, info in sorted(definition.outputs.items())},
+            inputs={key: spec(info) for key, info in sorted(definition.inputs.items())},
+            outputs={key: spec(info) for key, info in sorted(definition.outputs.items())},
             defaults={
                 key: tensor_proto.decode(v, 1 << 31) for key, v in definition.defaults.items()
             },
             method_name=definition.method_name,
         )
+
+    def _dtype(self, tensor: str, op_defs: Callable[[str], Any]) -> int:
+        """0 if it is not known."""
+        if not (node := self.nodes.get(node_name(tensor))):
+            return 0
+        if node.op == "Placeholder":
+            return int(node.attr["dtype"].type)
+        definition, types = op_defs(node.op), list[int]()
+        for arg in definition.output_arg if definition else ():
+            attrs = {each.name: each.default_value for each in definition.attr} | dict(node.attr)
+            one = [attrs[arg.type_attr].type if arg.type_attr else arg.type]
+            count = attrs[arg.number_attr].i if arg.number_attr else 1
+            types += attrs[arg.type_list_attr].list.type if arg.type_list_attr else one * count
+        index = int(tensor.partition(":")[2] or 0)
+        return int(types[index]) if index < len(types) else 0
 
 
 def _names(infos: Mapping[str, Any]) -> dict[str, str]:

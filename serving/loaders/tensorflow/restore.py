@@ -18,6 +18,8 @@ _SETTERS = ("InitializeTable", "LookupTableImport", "Assign")
 def restore(session: runtime.Session, path: Path, graph: Graph) -> None:
     probes = protos.GraphDef()
     for name, node in graph.nodes.items():
+        # An import would check these hints, which may be outdated. TensorFlow Serving does not.
+        node.attr.pop("_output_shapes", None)
         if node.op == "VarHandleOp":
             probes.node.add(name=f"{name}/tenserve_set", op="VarIsInitializedOp", input=[name])
         elif node.op == "HashTableV2":

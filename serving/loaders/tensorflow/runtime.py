@@ -34,6 +34,7 @@ with bare_tensorflow():
     from tensorflow.core.framework import kernel_def_pb2
     from tensorflow.core.protobuf import config_pb2, meta_graph_pb2
     from tensorflow.lite.python.interpreter import Interpreter
+    from tensorflow.python import _pywrap_tfe  # noqa: F401  It sets up NumPy's C API, in 2.19.
     from tensorflow.python.client import device_lib
     from tensorflow.python.client import pywrap_tf_session as c_api
     from tensorflow.python.framework import c_api_util, errors_impl, op_def_registry
@@ -41,6 +42,7 @@ with bare_tensorflow():
 
 __all__ = ["Interpreter"]
 OpError = errors_impl.OpError
+ERRORS = OpError, UnicodeDecodeError  # The second is for an error whose text is not UTF-8.
 
 
 op_def = op_def_registry.get
@@ -63,8 +65,11 @@ def has_op(name: str) -> bool:
 
 def translate(error: Any) -> ServingError:
     """An op's own code and message, without the Python stack that built the graph."""
-    message = error.message.partition("Original stack trace")[0].strip()
-    return ServingError(Code(error.error_code), message or type(error).__name__)
+    if isinstance(error, UnicodeDecodeError):  # Its code is lost. Such bytes are a caller's data.
+        code, text = Code.INVALID_ARGUMENT, error.object.decode(errors="backslashreplace")
+    else:
+        code, text = Code(error.error_code), error.message
+    return ServingError(code, text.partition("Original stack trace")[0].strip() or code.name)
 
 
 class Session:

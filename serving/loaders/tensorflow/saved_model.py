@@ -9,7 +9,8 @@ from serving.errors import unusable
 from serving.loaders.base import Inspection, LoadOptions, Servable, is_litter
 from serving.loaders.tensorflow import checkpoint, facts
 from serving.loaders.tensorflow.graph import Graph
-from serving.loaders.tflite import TFLITE_FILE, TFLiteLoader
+from serving.loaders.tflite import TFLiteLoader
+from serving.loaders.tflite_file import TFLITE_FILE
 from serving.protocol import protos
 
 INDEX = "variables/variables.index"

@@ -27,6 +27,9 @@ def session_config(options: LoadOptions, machine_cpus: int) -> Any:
     config.gpu_options.allow_growth = True
     if 0 < options.gpu_memory_fraction < 1:
         config.gpu_options.per_process_gpu_memory_fraction = options.gpu_memory_fraction
+    elif not config.gpu_options.per_process_gpu_memory_fraction:
+        # Or its limit would for ever be what was free beside the version that it replaces.
+        config.gpu_options.per_process_gpu_memory_fraction = 0.98
     return config
 
 

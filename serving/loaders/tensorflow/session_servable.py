@@ -13,7 +13,7 @@ import numpy as np
 
 from serving import machine
 from serving.core.tensors import STRING, Run, Tensor, Tensors, within_rounding
-from serving.errors import ServingError, describe, invalid, unusable
+from serving.errors import ServingError, describe, unusable
 from serving.loaders.base import LoadOptions, Servable
 from serving.loaders.tensorflow import custom_ops, facts, freeze, restore, runnable, runtime
 from serving.loaders.tensorflow.analysis import effects, loops
@@ -39,7 +39,7 @@ class SessionServable(Servable):
 
     def __init__(self, path: Path, graph: Graph, options: LoadOptions) -> None:
         custom_ops.load(options.op_libraries)
-        custom_ops.check(graph.all_ops())
+        custom_ops.provide(graph.all_ops())
         found = facts.analyse(graph, runtime.op_def)
         self.signatures, self._bodies = found.signatures, found.bodies
         self._looping = {
@@ -58,6 +58,7 @@ class SessionServable(Servable):
         self._compiling = threading.Lock()
         self._path = path
         self._session = self._open(graph, session_config(options, machine.cpus()))
+        self.device = "GPU" if "GPU" in self._session.device_types() else "CPU"
         self.problems = restore.find_problems(self._session, found.bodies)
 
     def _open(self, graph: Graph, config: Any) -> runtime.Session:
@@ -67,7 +68,7 @@ class SessionServable(Servable):
             # A session starts thread pools, which inherit its priority.
             session = at_normal_priority(lambda: runtime.Session(config.SerializeToString()))
             restore.restore(session, self._path, graph)
-        except runtime.OpError as error:
+        except runtime.ERRORS as error:
             raise runtime.translate(error) from error
         return session
 
@@ -88,7 +89,7 @@ class SessionServable(Servable):
                 signature,
             )
             results = compiled(tuple(inputs.values()))
-        except runtime.OpError as error:
+        except runtime.ERRORS as error:
             raise runtime.translate(error) from error
         if len(results) == 1 and type(results[0]) is np.ndarray:
             return {outputs[0]: results[0]}
@@ -114,7 +115,7 @@ class SessionServable(Servable):
         fetches = [self._fetches[s][name] for s, _, outputs in runs for name in outputs]
         try:
             values = map(_as_array, prepare(list(feeds), fetches)(tuple(feeds.values())))
-        except runtime.OpError as error:
+        except runtime.ERRORS as error:
             raise runtime.translate(error) from error
         return [{name: next(values) for name in outputs} for _, _, outputs in runs]
 
@@ -214,8 +215,6 @@ def _compile(
     fetches: list[str],
     prefix: str = "",
 ) -> Compiled:
-    if "" in feeds or "" in fetches:
-        raise invalid("The signature has a sparse or ragged tensor, which the API cannot hold.")
     # A session may not fetch a tensor twice, or one that it is fed.
     computed = [name for name in dict.fromkeys(fetches) if name not in feeds]
     names = [prefix + name for name in feeds], [prefix + name for name in computed]

@@ -294,3 +294,26 @@ def test_flags_reach_the_loads_and_the_batching(tmp_path):
     )
     assert (settings.load.check_method_names, settings.load.warmup_iterations) == (True, 3)
     assert settings.batching.max_batch_size == 7
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.yaml", "a.config", "a"])
+def test_the_text_and_not_the_name_says_what_a_config_is(name):
+    proto = '# Models\n\nmodel_config_list: { config { name: "m" base_path: "/m" } }'
+    document = json.dumps({"models": [{"name": "m", "base_path": "/m"}]})
+    assert model_file.parse(proto.encode(), name) == model_file.parse(document.encode(), name)
+
+
+def test_negative_numbers_that_tensorflow_serving_takes():
+    names = (
+        "tensorflow_inter_op_parallelism",
+        "tensorflow_intra_op_parallelism",
+        "model_config_file_poll_wait_seconds",
+    )
+    values, _ = flags.parse([f"--{name}=-1" for name in names] + ["--op_libraries=a,/b.so"])
+    settings = read_settings(ServerConfig.read(values | {"models": []}))
+    model = ModelConfig(name="m", base_path="/m", op_libraries=("c",))
+    assert (settings.load.session_config, settings.config.model_config_file_poll_wait_seconds) == (
+        b"",
+        0,
+    )
+    assert settings.load_options(model).op_libraries == ("a", "/b.so", "c")

@@ -18,11 +18,14 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
+from serving.config.server import ServerConfig
+from serving.config.settings import Listener
+from serving.gateway.net import listeners
 from serving.protocol import framing, protos
 from serving.watcher import telemetry
 from tests.serving.lifecycle.test_versions import world_with
 from tests.support.gateway import PREDICT, Peer, request
-from tests.support.server import grpc_predict, until
+from tests.support.server import free_port, grpc_predict, is_open, until
 
 
 def test_cancelled_calls_do_not_end_the_others_on_their_connection(start):
@@ -288,3 +291,13 @@ def test_what_old_clients_and_load_balancers_need(start):
     peer = Peer(gateway)
     peer.begin(b"", **{":path": "/AWS.ALB/healthcheck"})
     assert peer.status() == 12
+
+
+def test_a_reserved_port_is_not_given_out_but_can_be_listened_on():
+    listener = Listener.of(ServerConfig(models=(), port=free_port(), rest_api_port=0))
+    (held,) = listeners.reserve(listener)
+    with held, socket.socket() as other:
+        with pytest.raises(OSError, match="in use"):
+            other.bind(("127.0.0.1", listener.port))
+        assert not is_open(listener.port)
+        listeners.bind_all(listener)["port"].close()

@@ -81,6 +81,26 @@ def test_a_swap_on_full_gpus_goes_replica_by_replica(content, ends_on):
     assert world.replicas() == [3]
 
 
+def test_shared_replicas_use_the_gpu_but_for_models_that_decline_it():
+    world = World(gpus=1)
+    world.put(1)
+    models = [{"name": f"m{i}", "base_path": "/m"} for i in range(8)]
+    world.configure_all([*models, {"name": "m", "base_path": "/m", "resources": {"gpus": 0}}])
+    hosts = world.run().controller.fleet.hosts.values()
+    assert {len(host.specs): host.resources.gpus for host in hosts} == {8: 0.01, 1: None}
+
+
+@pytest.mark.parametrize(("config", "replicas"), [({}, [1]), ({"resources": {"gpus": 0.5}}, [])])
+def test_a_gpu_that_tensorflow_cannot_use(config, replicas):
+    world = World(gpus=4)
+    world.has_cuda = False
+    world.put(1)
+    world.configure(**config)
+    shown = world.run().view()
+    assert (world.replicas(), "pip install 'tenserve[gpu]'" in str(shown)) == (replicas, True)
+    assert shown["versions"][0]["device"] == "CPU" * len(replicas)
+
+
 def test_the_gpus_of_a_removed_model_go_to_the_others():
     world = crowd(2, gpus=4)
     assert world.replicas() == [2, 2]
@@ -93,6 +113,14 @@ def test_a_swap_without_room_keeps_the_old_version_and_says_why():
     world.put(2)
     assert world.run(2000).serves() == 1
     assert world.view()["warnings"] == ["version 2 waits for a node with room for gpus: 1.0."]
+
+
+@pytest.mark.parametrize("gpus", [1, 2], ids=["waits for room", "loads"])
+def test_calls_are_shielded_from_a_load_only_for_a_while(gpus):
+    world = world_with({1: "good"}, {"gpus": gpus}, resources={"gpus": 1})
+    world.put(2)
+    for seconds, shielded in ((2, True), (60, False)):
+        assert world.run(seconds).controller.loads_beside_calls(world.now) == shielded
 
 
 def test_autoscaling_follows_the_calls():

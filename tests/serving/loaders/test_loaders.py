@@ -74,9 +74,11 @@ def test_keras_inside_a_module_is_refused_with_the_cure(tmp_path):
 def test_a_missing_op_names_its_likely_package(copy):
     path = copy("affine", 1)
     model = protos.SavedModel.FromString((path / "saved_model.pb").read_bytes())
-    model.meta_graphs[0].graph_def.node.add(name="split", op="RegexSplitWithOffsets")
+    model.meta_graphs[0].graph_def.node.add(name="search", op="Scann>ScannSearch")
     (path / "saved_model.pb").write_bytes(model.SerializeToString())
-    with pytest.raises(ServingError, match=r"RegexSplitWithOffsets.*tensorflow_text.*op_libraries"):
+    with pytest.raises(
+        ServingError, match=r"ScannSearch.*pip install 'scann==1\.4\.2' 'tensorflow==2\.20"
+    ):
         load(path)
 
 
@@ -194,7 +196,7 @@ def test_session_config():
     chosen = session_config(LoadOptions(session_config=given), 64)
     assert (chosen.intra_op_parallelism_threads, chosen.inter_op_parallelism_threads) == (3, 64)
     assert chosen.gpu_options.allow_growth
-    assert not chosen.gpu_options.per_process_gpu_memory_fraction
+    assert chosen.gpu_options.per_process_gpu_memory_fraction == 0.98  # Not what is free now.
 
 
 @pytest.mark.parametrize(

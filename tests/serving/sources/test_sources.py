@@ -413,6 +413,33 @@ def test_a_failed_listing_gets_fresh_gcs_credentials(gcs, monkeypatch):
     assert open_store(gcs)[0] is not before
 
 
+def test_s3_finds_credentials_that_were_missing_or_have_changed(s3, relay, tmp_path, monkeypatch):
+    storage.write_atomically(f"{s3}/keys/1/table.npz", b"x")
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    fsspec.get_filesystem_class("s3").clear_instance_cache()
+    watching = scanner(f"{s3}/keys")
+    assert "credentials" in watching.scan(0, []).problem
+    for key in ("first", "second"):
+        (tmp_path / "credentials").write_text(
+            f"[default]\naws_access_key_id={key}\naws_secret_access_key=s"
+        )
+        assert not watching.scan(0, []).problem
+        assert f"Credential={key}/".encode() in relay.last_request
+        relay.forbidden = True
+        assert watching.scan(0, []).problem
+        relay.forbidden = False
+
+
+def test_on_gcs_a_file_is_known_by_its_generation(gcs, monkeypatch):
+    storage.write_atomically(f"{gcs}/stamps/1/a", b"x")
+    listed = open_store(gcs)[0].find("models/stamps", detail=True)["models/stamps/1/a"]
+    file = FsspecSource(f"{gcs}/stamps").files("1")["a"]
+    assert (file.stamp, file.format_1_stamp) == (str(listed["generation"]), listed["etag"])
+    assert type(open_store(gcs)[0]).__name__ == "GCSFileSystem"  # The other kind needs gRPC.
+
+
 def test_a_publisher_that_loses_a_close_race_takes_the_next_number(s3, relay, exports):
     relay.conflict_on = b"PUT /models/close/1/"
     assert upload(exports.path("affine", 1), f"{s3}/close") == 2

@@ -66,7 +66,7 @@ function details(model) {
     el("span", { class: v.state }, v.state),
     v.share ? `${short(100 * v.share)}%` : "",
     Object.keys(model.labels).filter((label) => model.labels[label] === v.version).join(", "),
-    v.replicas.length,
+    `${v.replicas.length} ${v.device}`,
     v.memory_bytes ? `${Math.round(v.memory_bytes / 1e6)} MB${v.shared ? ", shared" : ""}` : "",
     v.reason ? el("span", { class: v.state === "CANDIDATE" ? "" : "problem" }, v.reason) : v.note,
   ]);

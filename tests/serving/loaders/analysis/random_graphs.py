@@ -43,6 +43,7 @@ def feed(rng, rows, steps):
             "floats": {"float_list": {"value": some(0.5, -1, 2)}},
             "words": {"bytes_list": {"value": some(b"a", b"b")}},
         }
+        features = {name: tf.train.Feature(**each) for name, each in features.items()}
         return tf.train.Example(features={"feature": features}).SerializeToString()
 
     made = {
