@@ -94,7 +94,8 @@ def _typed_values(proto: Any, dtype: np.dtype[Any]) -> Tensor:
     field = getattr(proto, name)
     if dtype is STRING:
         return np.fromiter(field, STRING, len(field))
-    values = np.asarray(field)
+    # Left to guess, NumPy takes large unsigned integers for floats.
+    values = np.asarray(field, np.uint64 if name == "uint64_val" else None)
     if dtype.kind == "c":
         if len(values) % 2:
             raise invalid(f"{name} holds pairs, but its length is odd.")

@@ -45,6 +45,8 @@ def test_every_recorded_case(server):
     tensor=tensors(tuple(map(np.dtype, ("f2", "f4", "f8", "c8", "i1", "i8", "u2", "u8", "?", "O"))))
 )
 def test_any_tensor_survives_the_server(server, tensor):
+    if tensor.dtype.kind in "fc":  # Protobuf 5 changes a signalling NaN, in the client too.
+        tensor = np.where(np.isnan(tensor), tensor.dtype.type("nan"), tensor)
     with server.channel() as channel:
         name = "string" if tensor.dtype == object else tensor.dtype.name
         assert bits(grpc_predict(channel, "echo", tensor, name)[0]["y"]) == bits(tensor)

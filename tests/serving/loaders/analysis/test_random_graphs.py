@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from functools import cache
 
 import numpy as np
 import pytest
@@ -83,8 +84,16 @@ def assert_alike(joined, alone, where):
         np.testing.assert_array_equal(joined, alone, where)
 
 
+@cache
+def tried_rules():
+    return sum(map(check, (*range(int(os.environ.get("ROW_SEEDS", 122))), *RARE_RULES)), Counter())
+
+
 @pytest.mark.timeout(0 if "ROW_SEEDS" in os.environ else 700)
-def test_what_is_proven_holds_in_tensorflow_and_every_rule_is_tried():
-    seeds = *range(int(os.environ.get("ROW_SEEDS", 122))), *RARE_RULES
-    tried = sum(map(check, seeds), Counter())
-    assert sorted(RULES.keys() - tried.keys()) == []
+def test_what_is_proven_holds_in_tensorflow():
+    assert len(tried_rules()) > 100
+
+
+@pytest.mark.newest  # Each release of TensorFlow builds slightly other graphs from a seed.
+def test_every_rule_is_tried():
+    assert sorted(RULES.keys() - tried_rules().keys()) == []
