@@ -19,7 +19,7 @@ demo: install
 	$(BIN)/python examples/demo.py build/demo
 	$(BIN)/tenserve serve --model_name=spiral --model_base_path=build/demo
 
-test: install
+test: install build/clients/installed
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 # The loaders and the conformance kit, on the oldest TensorFlow that is supported, with forests.
@@ -30,6 +30,12 @@ build/oldest/installed: tests/oldest.lock pyproject.toml
 	$(PYTHON) -m venv build/oldest
 	build/oldest/bin/pip install --quiet --no-deps -r tests/oldest.lock
 	build/oldest/bin/pip install --quiet --no-deps --no-build-isolation -e .
+	touch $@
+
+# Triton's and KServe's clients need other versions of packages than the server does.
+build/clients/installed: tests/clients.lock
+	$(PYTHON) -m venv build/clients
+	build/clients/bin/pip install --quiet --no-deps -r tests/clients.lock
 	touch $@
 
 lint: install
@@ -47,9 +53,10 @@ soak: install
 
 fuzz: install
 	$(BIN)/pip install --quiet atheris
-	for target in rest grpc config; do $(BIN)/python -m tests.fuzz $$target -max_total_time=$(or $(SECONDS),180) || exit; done
+	for target in rest grpc open_inference files config; do $(BIN)/python -m tests.fuzz $$target -max_total_time=$(or $(SECONDS),180) || exit; done
 	FUZZ_SECONDS=$(or $(SECONDS),180) $(BIN)/pytest -s --timeout=0 tests/serving/gateway/test_access.py -k no_sequence
 
 lock:
-	$(LOCK) $(addprefix --extra=,s3 gcs azure text dev) --universal -o requirements.lock
+	$(LOCK) $(addprefix --extra=,s3 gcs azure text onnx dev) --universal -o requirements.lock
 	$(LOCK) tests/oldest.in --extra=text --extra=forests -o tests/oldest.lock
+	$(subst pyproject.toml,tests/clients.in,$(LOCK)) -o tests/clients.lock

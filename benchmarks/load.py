@@ -4,6 +4,7 @@ import math
 import re
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,7 +31,15 @@ def _evenly(rate: float, seconds: float, clients: int) -> list[str]:
     ]
 
 
-def run(body: Path, clients: int, seconds: float, port: int, rate: float = 0) -> Result:
+def run(
+    body: Path,
+    clients: int,
+    seconds: float,
+    port: int,
+    rate: float = 0,
+    url: str = "",
+    headers: Sequence[str] = (),
+) -> Result:
     """`body` is a request.json or a request.grpc. With `rate`, calls are sent on a timetable, over
     enough connections that none waits for another. Any error makes the result zero."""
     is_grpc = body.suffix == ".grpc"
@@ -43,7 +52,14 @@ def run(body: Path, clients: int, seconds: float, port: int, rate: float = 0) ->
     with tempfile.NamedTemporaryFile() as log:
         command = "h2load", "-d", body, f"--log-file={log.name}"
         report = subprocess.check_output(
-            [*command, *flags, f"http://127.0.0.1:{port}/{path}"], text=True, timeout=seconds + 120
+            [
+                *command,
+                *flags,
+                *[f"-H{each}" for each in headers],
+                url or f"http://127.0.0.1:{port}/{path}",
+            ],
+            text=True,
+            timeout=seconds + 120,
         )
         calls = np.loadtxt(log.name, ndmin=2)
     if not len(calls) or (calls[:, 1] != 200).any():

@@ -1,130 +1,122 @@
-"""python -m benchmarks.servers DIR: tenserve beside other servers, and beside the bare model."""
+"""python -m benchmarks.servers DIR: requests a second, beside TensorFlow Serving.
+
+The servers run one at a time, in turn, for several rounds. An answer is checked against
+TensorFlow's before each load, and a load that saw an error counts as zero. Needs h2load.
+"""
 
 import argparse
-import fnmatch
 import json
 import subprocess
 import sys
-import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from statistics import median
+from statistics import geometric_mean, median
 
-import psutil
+import grpc
+import numpy as np
 
-from benchmarks import compare, load
-from serving.loaders.base import LoadOptions, find_loader
-from serving.protocol.tfs import grpc_predict
+from benchmarks import load
+from serving.protocol import protos
+from tests.support.server import BIN, until
 
-WORKLOADS = compare.WORKLOADS | {
-    name: (name, False, (1, 8)) for name in ("examples", "large-output")
+REST_PORT, GRPC_PORT = 8501, 8500
+# Calls in flight under load.
+CLIENTS = {
+    **dict.fromkeys(("tiny", "mlp"), 64),
+    **dict.fromkeys(("mobilenet", "resnet", "jpeg"), 8),
+    **dict.fromkeys(
+        ("transformer", "ranker", "embedder", "features", "lstm", "cnn", "examples"), 32
+    ),
 }
-TENSERVE = f"{Path(sys.executable).parent}/tenserve serve"
-SERVERS = {
-    "tenserve": TENSERVE,
-    "handle lane": f"{TENSERVE} --local_lane=false",
-    "mosec": f"{sys.executable} -m benchmarks.mosec_server",
-    "plain Serve": f"{sys.executable} -m benchmarks.plain_serve",
-}
-REST_ONLY = ("mosec", "plain Serve")
-_WARMING_SECONDS = 2  # The load that `compare.serving` runs after the first answer.
-_ROW = (
-    "{rate:8.0f}/s  p50 {p50_ms:7.2f} ms  p99 {p99_ms:7.2f} ms  {memory_mb:5.0f} MB"
-    "  up in {start_s:.0f} s"
-)
-Figures = dict[str, dict[str, float]]
+Cells = dict[str, load.Result]
 
 
-def bare_rate(folder: Path) -> float:
-    """Session calls a second on one thread, with no server."""
-    servable = find_loader("tensorflow").load(folder / "model/1", LoadOptions())
-    run = grpc_predict.Decoder(servable.signatures, 1 << 30).decode(
-        (folder / "request.grpc").read_bytes()[5:]
-    )
-    servable.optimize([run])
-    servable.run(*run)
-    calls, started = 0, time.perf_counter()
-    while time.perf_counter() - started < 1:
-        calls += bool(servable.run(*run))
-    return calls / (time.perf_counter() - started)
+def check(folder: Path) -> bool:
+    url = f"http://127.0.0.1:{REST_PORT}/v1/models/m:predict"
+    with urllib.request.urlopen(url, (folder / "request.json").read_bytes(), timeout=60) as reply:
+        by_rest = json.load(reply)["predictions"]
+    with grpc.insecure_channel(f"127.0.0.1:{GRPC_PORT}") as channel:
+        predict = channel.unary_unary("/tensorflow.serving.PredictionService/Predict")
+        data = predict((folder / "request.grpc").read_bytes()[5:], timeout=60)
+    answer = np.load(folder / "answer.npy").ravel()
+    for values in (by_rest, protos.PredictResponse.FromString(data).outputs["y"].float_val):
+        np.testing.assert_allclose(np.ravel(values), answer, atol=1e-3 * abs(answer).max())
+    return True
 
 
-def measure(
-    name: str, command: str, folder: Path, batching: bool, levels: tuple[int, ...], seconds: int
-) -> Figures:
-    cells: Figures = {}
-    started = time.monotonic()
-    with compare.serving(command, folder, batching):
-        start = time.monotonic() - started - _WARMING_SECONDS
-        protocols = [("REST", "request.json", 8501), ("gRPC", "request.grpc", 8500)]
-        for protocol, body, port in protocols[: 1 if name in REST_ONLY else 2]:
-            if protocol == "gRPC":
-                compare.load_grpc(folder, 1, 1)  # Checks the answer.
-            for clients in levels:
-                closed = load.run(folder / body, clients, seconds, port)
-                cells[f"{protocol} x{clients}"] = closed._asdict()
-            paced = load.run(folder / body, clients, seconds, port, rate=closed.rate / 2)
-            cells[f"{protocol} at half"] = paced._asdict()
-        memory = sum(
-            p.memory_full_info().pss
-            for p in psutil.Process().children(recursive=True)
-            if p.status() != "zombie"
-        )
-    return {
-        cell: figures | {"memory_mb": memory / 1e6, "start_s": start}
-        for cell, figures in cells.items()
-    }
+@contextmanager
+def serving(command: list[str], folder: Path) -> Iterator[None]:
+    flags = [f"--port={GRPC_PORT}", f"--rest_api_port={REST_PORT}", "--model_name=m"]
+    with open(folder / "server.log", "w") as log:
+        command = [*command, *flags, f"--model_base_path={folder}/model"]
+        server = subprocess.Popen(command, stdout=log, stderr=log)
+    try:
+        until(lambda: check(folder))
+        load.run(folder / "request.grpc", 8, 1, GRPC_PORT)
+        yield
+    finally:
+        server.terminate()
+        server.wait(90)
 
 
-def chart(results: dict[str, Figures], path: Path) -> None:
-    from matplotlib.figure import Figure
+def commands(folder: Path, tf_serving: str | None) -> dict[str, list[str]]:
+    found = {"tenserve": [str(BIN / "tenserve"), "serve"]}
+    if tf_serving:
+        # With its default threads, it refuses 64 clients.
+        found["plain"] = plain = [tf_serving, "--grpc_max_threads=256"]
+        parameters = f"--batching_parameters_file={folder}/batching.config"
+        found["batched"] = [*plain, "--enable_batching", parameters, "--rest_api_num_threads=64"]
+    return found
 
-    cells = [cell for cell in results if "REST x" in cell and not cell.endswith("x1")]
-    figure = Figure(figsize=(10, 4.2), layout="constrained")
-    figure.suptitle("REST requests a second, under load")
-    for axes, cell in zip(figure.subplots(2, 3).flat, cells, strict=False):
-        rates = {name: figures["rate"] for name, figures in reversed(results[cell].items())}
-        bars = axes.barh(
-            list(rates),
-            list(rates.values()),
-            color=["#2f7ed8" if n == "tenserve" else "#aab4c0" for n in rates],
-        )
-        axes.bar_label(bars, fmt="{:,.0f}", padding=3)
-        axes.set(title=cell.replace(" REST", ","), xticks=[], xmargin=0.3, frame_on=False)
-    figure.savefig(path, dpi=90)
+
+def measure(command: list[str], folder: Path, seconds: int, paced: bool) -> Cells:
+    cells = {}
+    with serving(command, folder):
+        for protocol, body, port in ("REST", "json", REST_PORT), ("gRPC", "grpc", GRPC_PORT):
+            request, most = folder / f"request.{body}", CLIENTS[folder.name]
+            cells[f"{protocol} x1"] = load.run(request, 1, seconds, port)
+            cells[f"{protocol} x{most}"] = full = load.run(request, most, seconds, port)
+            if paced and full.rate:
+                cells[f"{protocol} half"] = load.run(request, most, seconds, port, full.rate / 2)
+            check(folder)
+    return cells
+
+
+def _middle(rounds: list[Cells], cell: str) -> load.Result:
+    results = [each.get(cell, load.Result(0, 0, 0)) for each in rounds]
+    valid = all(each.rate for each in results)
+    return load.Result(*[median(values) * valid for values in zip(*results, strict=True)])
 
 
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("root", type=lambda text: Path(text).resolve())
     options.add_argument("--tf-serving", metavar="PATH", help="a tensorflow_model_server binary")
-    options.add_argument("--only", default="*", help="glob over " + ", ".join(WORKLOADS))
+    options.add_argument("--only", nargs="+", choices=CLIENTS, default=list(CLIENTS))
     options.add_argument("--rounds", type=int, default=3)
-    options.add_argument("--seconds", type=int, default=3)
+    options.add_argument("--seconds", type=int, default=2)
     args = options.parse_args()
-    for module, last in (
-        ("workloads", "batching.config"),
-        ("more_workloads", "large-output/answer.npy"),
-    ):
-        if not (args.root / last).exists():
-            subprocess.run([sys.executable, "-m", f"benchmarks.{module}", args.root], check=True)
-    servers = SERVERS | ({"TF Serving": args.tf_serving} if args.tf_serving else {})
-    results: dict[str, Figures] = {}
-    for workload in fnmatch.filter(WORKLOADS, args.only):
-        model, batching, levels = WORKLOADS[workload]
-        runs: dict[tuple[str, str], list[dict[str, float]]] = {}
-        for name, command in list(servers.items()) * args.rounds:
-            for cell, figures in measure(
-                name, command, args.root / model, batching, levels, args.seconds
-            ).items():
-                runs.setdefault((f"{workload} {cell}", name), []).append(figures)
-        print(f"{workload}: the bare session call runs {bare_rate(args.root / model):.0f}/s")
-        for (cell, name), rounds in sorted(runs.items(), key=lambda item: item[0][0]):
-            valid = all(each["rate"] for each in rounds)
-            figures = {key: median(each[key] for each in rounds) * valid for key in rounds[0]}
-            results.setdefault(cell, {})[name] = figures
-            print(f"{cell:26} {name:12}", _ROW.format(**figures), flush=True)
-    (args.root / "results.json").write_text(json.dumps(results, indent=1))
-    chart(results, args.root / "chart.png")
+    if missing := [name for name in args.only if not (args.root / name / "answer.npy").exists()]:
+        subprocess.run(
+            [sys.executable, "-m", "benchmarks.workloads", args.root, *missing], check=True
+        )
+    ratios = []
+    for folder in (args.root / name for name in args.only):
+        servers = commands(folder, args.tf_serving)
+        rounds: dict[str, list[Cells]] = {name: [] for name in servers}
+        for name in list(servers) * args.rounds:
+            rounds[name].append(measure(servers[name], folder, args.seconds, name == "tenserve"))
+        for cell in rounds["tenserve"][0]:
+            ours, *others = (_middle(each, cell) for each in rounds.values())
+            line = f"{folder.name:12} {cell:9} {ours.rate:7.0f}/s  p99 {ours.p99_ms:7.2f} ms"
+            if best := max((each.rate for each in others), default=0):
+                ratios.append(ours.rate / best)
+                line += f"  TensorFlow Serving {best:7.0f}/s  ratio {ratios[-1]:.2f}"
+            print(line, flush=True)
+    if ratios and all(ratios):
+        print(f"Geometric mean, capped at 4: {geometric_mean(min(r, 4) for r in ratios):.2f}")
 
 
 if __name__ == "__main__":

@@ -1,22 +1,36 @@
 """Call a served model from Python, anywhere on the same Ray cluster."""
 
 import asyncio
+import threading
 from collections.abc import Mapping
+from concurrent.futures import Future
+from functools import cache
 from typing import Any, NamedTuple
 
-import numpy as np
 import ray
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
 
 from deployments import worker
 from serving.core.routes import ModelSpec
-from serving.core.tensors import STRING, Tensor, Tensors
-from serving.errors import Code, ServingError
-from serving.protocol import protos, tensor_proto
+from serving.core.tensors import Tensors
+from serving.errors import Code, ServingError, describe
+from serving.protocol.tfs import grpc_client
+
+_STARTING = threading.Lock()
 
 
 class Prediction(NamedTuple):
     outputs: Tensors
     version: int
+
+
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """A Serve handle belongs to the loop that first used it, so all live on this one."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
 
 class Model:
@@ -31,34 +45,38 @@ class Model:
         self._gateway: Any = None
 
     async def predict(
-        self, inputs: Mapping[str, Tensor], signature: str = "", timeout: float = 30
+        self, inputs: Mapping[str, Any], signature: str = "", timeout: float = 30
     ) -> Prediction:
         """The arrays must have the signature's dtypes. Raises ServingError."""
-        request = protos.PredictRequest(
-            model_spec={"name": self._spec.name, "signature_name": signature}
-        )
-        for name, value in inputs.items():
-            request.inputs[name].MergeFromString(tensor_proto.encode(_as_tensor(value)))
-        if not ray.is_initialized():
-            _join_cluster()
+        answer = await asyncio.wrap_future(self._start(inputs, signature, timeout))
+        return Prediction(*grpc_client.outputs(answer))
+
+    def predict_blocking(
+        self, inputs: Mapping[str, Any], signature: str = "", timeout: float = 30
+    ) -> Prediction:
+        return Prediction(*grpc_client.outputs(self._start(inputs, signature, timeout).result()))
+
+    def _start(self, inputs: Mapping[str, Any], signature: str, timeout: float) -> Future[bytes]:
+        request = grpc_client.request(self._spec, signature, inputs)
+        with _STARTING:
+            if not ray.is_initialized():
+                _join_cluster()
+            return asyncio.run_coroutine_threadsafe(self._ask(request, float(timeout)), _loop())
+
+    async def _ask(self, request: bytes, timeout: float) -> bytes:
         try:
-            answer = await asyncio.wait_for(
-                self._call(request.SerializeToString(), timeout), timeout + 1
-            )
-        except Exception as error:
+            async with asyncio.timeout(timeout + 1):
+                if self._gateway is None:
+                    name = await worker.WatcherClient(self._app)("head_gateway")
+                    self._gateway = worker.connect(worker.GATEWAY, name)
+                answer: bytes | ServingError = await self._gateway.predict.remote(request, timeout)
+        except (RayError, RayServeException, ServingError, TimeoutError) as error:
             self._gateway = None  # It may have been replaced.
-            raise ServingError(Code.UNAVAILABLE, f"The app {self._app} did not answer.") from error
+            text = f"The app {self._app} did not answer. {describe(error)}"
+            raise ServingError(Code.UNAVAILABLE, text) from error
         if isinstance(answer, ServingError):
             raise answer
-        reply = protos.PredictResponse.FromString(answer)
-        outputs = {name: tensor_proto.decode(proto, 2**40) for name, proto in reply.outputs.items()}
-        return Prediction(outputs, reply.model_spec.version.value)
-
-    async def _call(self, request: bytes, timeout: float) -> Any:
-        if self._gateway is None:
-            name = await worker.WatcherClient(self._app)("head_gateway")
-            self._gateway = worker.connect(worker.GATEWAY, name)
-        return await self._gateway.predict.remote(self._spec, request, timeout)
+        return answer
 
 
 def _join_cluster() -> None:
@@ -68,13 +86,3 @@ def _join_cluster() -> None:
     except Exception as error:
         text = "Found no Ray cluster to join. Call ray.init(address=...) first."
         raise ServingError(Code.UNAVAILABLE, text) from error
-
-
-def _as_tensor(value: Any) -> Tensor:
-    tensor = np.asarray(value)
-    if tensor.dtype.kind not in "SUO":
-        return tensor
-    encoded = [
-        each.encode() if isinstance(each, str) else each for each in np.asarray(value, STRING).flat
-    ]
-    return np.array(encoded, STRING).reshape(tensor.shape)

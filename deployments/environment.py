@@ -41,6 +41,11 @@ def node_folder() -> Path:
     return Path(os.environ[RUN_FOLDER]) if RUN_FOLDER in os.environ else user_folder()
 
 
+def gateway_sockets(app: str, node: str) -> Path:
+    """What the paths of the sockets of an app's gateways on this node start with."""
+    return node_folder() / hashlib.sha256(f"{app} {node}".encode()).hexdigest()[:12]
+
+
 def token_file(rest_port: int) -> Path:
     return user_folder() / f"admin-token-{rest_port}"
 

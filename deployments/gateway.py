@@ -1,19 +1,17 @@
 """A gateway as a Serve deployment. It opens its own ports."""
 
 import gc
-import hashlib
 from collections.abc import AsyncIterator
 from functools import partial
 
 import ray
 
 from deployments import worker
-from deployments.environment import node_folder
+from deployments.environment import gateway_sockets
 from deployments.handle_lane import Feeds, HandleHost
 from serving import memory
 from serving.config.settings import Listener
 from serving.core.reports import unpack
-from serving.core.routes import ModelSpec
 from serving.errors import ServingError
 from serving.gateway import gateway
 from serving.gateway.api import python
@@ -30,7 +28,7 @@ class Gateway:
         transports = Transports(
             node if listener.local_lane else None, partial(HandleHost, self._feeds)
         )
-        offers = node_folder() / hashlib.sha256(f"{watcher_app} {node}".encode()).hexdigest()[:12]
+        offers = gateway_sockets(watcher_app, node)
         watcher = worker.WatcherClient(watcher_app)
         self._gateway = gateway.Gateway(name, listener, transports, watcher, offers, on_head)
         memory.keep_buffers()
@@ -39,11 +37,9 @@ class Gateway:
         # Until then Serve shows it as deploying, and KubeRay sends this cluster no traffic.
         await self._gateway.started()
 
-    async def predict(
-        self, spec: ModelSpec, request: bytes, seconds: float
-    ) -> bytes | ServingError:
+    async def predict(self, request: bytes, seconds: float) -> bytes | ServingError:
         """For other programs on the cluster: see deployments.client."""
-        reply = await python.predict(self._gateway.plane, spec, request, seconds)
+        reply = await python.predict(self._gateway.plane, request, seconds)
         return reply.error() if reply.code else reply.body
 
     async def feed(self, key: str) -> AsyncIterator[bytes]:

@@ -10,7 +10,7 @@ from ray import serve
 
 from deployments import worker
 from deployments.devices import choose_gpus
-from deployments.environment import node_folder, user_folder
+from deployments.environment import gateway_sockets, node_folder, user_folder
 from deployments.handle_server import HandleServer
 from serving import logs, machine
 from serving.core.reports import Assignment, pack, unpack
@@ -34,7 +34,11 @@ class Replica:
         address = Address(name, node, str(folder / f"{name}.sock"), cpus, os.getpid(), gpus)
         check_in = partial(worker.WatcherClient(watcher_app), "check_in", seconds=5)
         self._replica = replica.Replica(
-            given, address, Folders(folder, user_folder()), threads, check_in
+            given,
+            address,
+            Folders(folder, user_folder(), gateway_sockets(watcher_app, node)),
+            threads,
+            check_in,
         )
         self._handles = HandleServer(self._replica.answer, threads)
         logs.engine_logger.handlers = [logs.Forward(self._replica.log)]

@@ -1,9 +1,11 @@
 """Prometheus series under any name. The library's own types would rename TensorFlow Serving's."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from itertools import accumulate
 from typing import Any
 
+import msgspec
 import numpy as np
 from prometheus_client import generate_latest
 from prometheus_client.core import (
@@ -54,7 +56,25 @@ class Histogram:
         return family
 
 
-def render(metrics: Iterable[Numbers | Histogram]) -> bytes:
+Family = Numbers | Histogram
+
+
+def dump(metrics: Iterable[Family]) -> bytes:
+    series = {each.name: list(each.series.items()) for each in metrics}
+    return msgspec.msgpack.encode(series, enc_hook=lambda value: value.tolist())
+
+
+def summed(metrics: Iterable[Family], dumps: Iterable[bytes]) -> Iterator[Family]:
+    """Copies of `metrics`, with other processes' series added."""
+    others = list(map(msgspec.msgpack.decode, dumps))
+    for metric in map(copy, metrics):
+        metric.series = dict(metric.series)
+        for labels, value in (pair for each in others for pair in each[metric.name]):
+            metric.series[tuple(labels)] = metric.series.get(tuple(labels), 0) + np.array(value)
+        yield metric
+
+
+def render(metrics: Iterable[Family]) -> bytes:
     class Collector:
         def collect(self) -> Iterator[Metric]:
             return (metric.family() for metric in metrics)

@@ -12,6 +12,7 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="test-secret-key",
     AWS_DEFAULT_REGION="us-east-1",
     NO_GCE_CHECK="true",
+    ORT_DISABLE_TELEMETRY="1",
     RAY_USAGE_STATS_ENABLED="0",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     # Ray forks to start a node, and gRPC's fork handlers can crash that child.

@@ -119,6 +119,10 @@ def _notes(model: dict[str, Any]) -> Iterator[str]:
     for key in model["overrides"]:
         yield f"an operator's decision overrides {key}"
     for each in model["versions"]:
+        for number, shard in enumerate(each.get("shards", ()), 1):
+            size = (shard["memory_bytes"] or 0) / 1e6
+            yield f"version {each['version']}, shard {number}: {shard['state']}, {size:.0f} MB"
+        yield from (f"version {each['version']}, {line}" for line in each["placement"])
         for name, facts in each["signatures"].items():
             yield f"version {each['version']}, {name}: {_describe_signature(facts)}"
     if trial := model["rollout"]:

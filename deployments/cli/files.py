@@ -1,6 +1,9 @@
 """The commands that work on files, with no server: check, convert, publish and warmup."""
 
+import importlib
+import os
 import shutil
+import tempfile
 import time
 from argparse import Namespace
 from pathlib import Path
@@ -17,11 +20,13 @@ from serving.lifecycle import controller, explain, policy
 from serving.lifecycle.state import Desired, Model, Observed, Status
 from serving.loaders.base import WARMUP_FILE, LoadOptions
 from serving.loaders.tensorflow.graph import Graph
+from serving.loaders.tensorflow.saved_model import KERAS_SUFFIXES
 from serving.logs import printable
 from serving.protocol import json_document, tfrecord
 from serving.protocol.codec import Codec, Served
 from serving.protocol.tfs import codecs, prediction_log
 from serving.protocol.tfs.prediction_log import MAX_RECORDS
+from serving.sources import delta
 from serving.sources import publish as publishing
 from serving.sources.scan import Scanner
 from serving.storage import read_small_file, write_atomically
@@ -89,18 +94,51 @@ def _options(args: Namespace) -> LoadOptions:
 
 
 def publish(args: Namespace) -> None:
-    export = Path(args.export)
+    export, version, more = Path(args.export), args.version, ""
     base_path = args.base_path if "://" in args.base_path else str(Path(args.base_path).absolute())
-    config = ModelConfig.read(
-        {"name": "m", "base_path": base_path, "model_platform": args.model_platform}
-    )
-    sizes = publishing.check_export(export, config.model_platform, _options(args))
-    try:
-        with tqdm(total=sum(sizes.values()), unit="B", unit_scale=True, disable=None) as bar:
-            version = publishing.publish(export, sizes, base_path, args.version, bar.update)
-    except Exception as error:  # Each store has its own.
-        raise unusable(f"Nothing was published. {describe(error)}") from error
-    print(f"Published version {version} to {redact(base_path)}")
+    given = {
+        "name": "m",
+        "base_path": base_path,
+        "model_platform": args.model_platform or "tensorflow",
+    }
+    config = ModelConfig.read(given)
+    platform = args.model_platform and config.model_platform
+    if args.base is not None and not args.delta:
+        raise invalid("--base needs --delta.")
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            if args.delta:
+                export, version, more = _make_delta(args, base_path, Path(scratch))
+                sizes = publishing.export_files(export)
+            else:
+                if export.is_file() and export.suffix.lower() in KERAS_SUFFIXES:
+                    export = _export_keras(export, Path(scratch, "export"))
+                sizes = publishing.check_export(export, platform, _options(args))
+            with tqdm(total=sum(sizes.values()), unit="B", unit_scale=True, disable=None) as bar:
+                version = publishing.publish(export, sizes, base_path, version, bar.update)
+        except Exception as error:  # Each store has its own.
+            raise unusable(f"Nothing was published. {describe(error)}") from error
+    print(f"Published version {version} to {redact(base_path)}{more}")
+
+
+def _make_delta(args: Namespace, base_path: str, scratch: Path) -> tuple[Path, int, str]:
+    """Its number is fixed now: after a version that came meanwhile, it would undo that one."""
+    taken = publishing.taken_versions(base_path)
+    base = max(taken, default=None) if args.base is None else args.base
+    if base is None or base not in taken:
+        which = "version" if base is None else f"version {base}"
+        raise unusable(f"{redact(base_path)} has no {which} to be the base.")
+    made = delta.make(Path(args.export), base_path, taken[base], scratch)
+    text = f": {made.changed} rows changed and {made.removed} removed since version {base}"
+    return made.export, max(taken) + 1 if args.version is None else args.version, text
+
+
+def _export_keras(file: Path, target: Path) -> Path:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    keras = importlib.import_module("keras")
+    keras.saving.load_model(file, compile=False).export(str(target), verbose=False)
+    return target
 
 
 def warmup(args: Namespace) -> None:

@@ -118,12 +118,16 @@ def _parser() -> argparse.ArgumentParser:
     publish = command(
         "publish",
         "files",
-        "copy an export into a base path as a new version",
+        "copy an export or a .keras file into a base path as a new version",
         "export",
         "base_path",
     )
     publish.add_argument("--version", type=int, help="default: the next number")
-    publish.add_argument("--model_platform", default="tensorflow")
+    publish.add_argument("--model_platform", help="default: told by the files")
+    publish.add_argument("--delta", action="store_true", help="of a table, store only what changed")
+    publish.add_argument(
+        "--base", type=int, help="the version that a delta builds on; default: the newest"
+    )
     warmup = command(
         "warmup", "files", "write an export's warmup file from REST bodies", "export", "requests+"
     )

@@ -108,7 +108,8 @@ def parse_text_proto(text: str, message: Any) -> Any:
     except text_format.ParseError as error:
         # Past the position, its text may quote the line, which may hold a private key.
         problem = str(error).partition(" : ")[2].rpartition("': ")[2].partition(": ")[0]
-        raise invalid(f"line {error.GetLine() or '?'}: {problem or error}"[:300]) from None
+        text = f"line {error.GetLine() or '?'}: {problem or error}"[:300]
+        raise invalid(f"Error parsing text-format {message.DESCRIPTOR.full_name}: {text}") from None
     except (ValueError, RecursionError) as error:
         raise invalid(f"It is not valid protobuf text: {type(error).__name__}.") from None
 

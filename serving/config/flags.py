@@ -23,7 +23,7 @@ def parse(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
             shown = argument.partition("=")[0]
             unknown.append(f"Unknown flag {shown}.{suggest(shown, (f'--{n}' for n in FLAGS))}")
             continue
-        if FLAGS[name].annotation is bool and not equals:
+        if FLAGS[name].annotation in (bool, bool | None) and not equals:
             value = rest.pop() if rest and rest[-1].lower() in ("true", "false") else "true"
         elif not equals:
             if not rest or rest[-1].startswith("--"):

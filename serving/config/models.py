@@ -201,7 +201,9 @@ class ModelConfig(Section):
 
     batching: BatchingConfig | Literal[False] | None = None
     freeze: bool | None = None
+    openvino: bool | None = None
     op_libraries: tuple[str, ...] = ()
+    shards: int = Field(1, ge=1, le=256)
     swap: Annotated[Literal["load_first", "unload_first"], BeforeValidator(_lower)] = "load_first"
     replicas: Replicas | None = None
     resources: Resources = Resources()
@@ -249,6 +251,8 @@ class ModelConfig(Section):
             raise ValueError("The shares in traffic add up to 0.")
         if self.rollout and (self.traffic or self.shadow or self.swap == "unload_first"):
             raise ValueError("rollout cannot be used with traffic, shadow or swap: unload_first.")
+        if self.shards > 1 and self.model_platform != "lookup_table":
+            raise ValueError("shards is for model_platform: lookup_table.")
         many = self.replicas and (self.replicas.min, self.replicas.max) != (1, 1)
         if self.isolation == "shared" and (many or self.resources.gpus):
             raise ValueError("isolation: shared cannot be used with replicas or GPUs.")

@@ -112,15 +112,16 @@ class ServerConfig(Section):
         25, "How long accepted calls get to finish at shutdown.", ge=0
     )
 
-    enable_batching: bool = flag(False, "Join the tensors of concurrent calls.")
+    enable_batching: bool | None = flag(
+        None, "`true` batches by the parameters below, and `false` never. Unset is automatic."
+    )
     batching_parameters_file: str = path("TensorFlow Serving's BatchingParameters.")
     enable_per_model_batching_parameters: bool = flag(
         False, "Batch by each version's `batching_params.pbtxt`, and not without one."
     )
     freeze_variables: bool = flag(True, "Default of a model's `freeze`.")
-    tensorflow_intra_op_parallelism: int = flag(
-        0, "Threads within one op. 0 is the replica's CPUs."
-    )
+    openvino: bool = flag(True, "Default of a model's `openvino`.")
+    tensorflow_intra_op_parallelism: int = flag(0, "Threads within one op. 0 chooses for each run.")
     tensorflow_inter_op_parallelism: int = flag(
         0, "Threads across ops. 0 chooses by measured run time."
     )
@@ -132,17 +133,22 @@ class ServerConfig(Section):
         0, "Cap on a replica's GPU memory. 0 is none.", ge=0, le=1
     )
     mixed_precision: Literal["", "bfloat16"] = flag(
-        "", "`bfloat16` turns on oneDNN's mixed precision."
+        "", "`bfloat16` computes dense layers in it, on a CPU that can."
     )
 
     ray_address: str = flag("", "Join this Ray cluster, in place of starting one.")
-    num_replicas: int | None = flag(None, "Default of a model's `replicas`.", ge=1)
+    num_replicas: int | None = flag(
+        None, "Default of a model's `replicas`. Unset adds them as they get busy.", ge=1
+    )
     replica_cpus: float = flag(0, "Default of a model's `resources.cpus`.", ge=0)
     replica_gpus: float | None = flag(
         None, "Default of a model's `resources.gpus`. Unset uses the GPUs found.", ge=0
     )
     shared_replica_growth_bytes: int = flag(
         1024 * MIB, "A shared replica that has grown by this is replaced.", gt=0
+    )
+    gateways_per_node: int = flag(
+        0, "Processes that share a node's ports. 0 adds them as they get busy.", ge=0, le=64
     )
     local_lane: bool = flag(True, "Reach replicas on the gateway's node by Unix socket.")
 

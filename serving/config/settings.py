@@ -69,6 +69,7 @@ class Listener:
     shutdown_timeout_seconds: float
     local_lane: bool
     admin_token_file: str
+    gateways_per_node: int = 0
     metrics_path: str = METRICS_PATH
     channel: dict[str, int] = field(default_factory=dict)
 
@@ -97,6 +98,8 @@ class Settings:
         return replace(
             self.load,
             freeze=self.load.freeze if model.freeze is None else model.freeze,
+            shards=model.shards,
+            openvino=self.config.openvino if model.openvino is None else model.openvino,
             op_libraries=self.config.op_libraries + model.op_libraries,
             cpus=self.config.replica_cpus if cpus is None else cpus,
             gpu_memory_fraction=self.load.gpu_memory_fraction or min(gpus or 0, 1),

@@ -3,13 +3,17 @@
 During an upgrade the two may be of different releases, so fields are only ever added at the end.
 """
 
+from collections import deque
+from contextlib import suppress
 from enum import IntEnum
+from typing import Any, TypeVar
 
 import msgspec
 
 from serving.core.evidence import Difference
 from serving.errors import Code, ServingError
 
+T = TypeVar("T")
 TIMED_OUT = ServingError(Code.DEADLINE_EXCEEDED, "The call timed out in the queue.")
 # A message that is out this long is slow: the gateway opens another lane, and the replica gives
 # back the calls that share it.
@@ -51,6 +55,10 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
     # Another version's output tensors: compare with them, and return no body.
     reference: dict[str, bytes] | None = None
     threshold: float = 0.5  # Between the two classes of a one-column score.
+    resume: str = ""  # The ticket of a stream: give its next result.
+    close: bool = False  # Or end it.
+    chain: tuple[str, ...] = ()  # The models that wait for this call, outermost first.
+    trace: str = ""  # A `traceparent`, for the calls that this one leads to.
 
 
 class Call(msgspec.Struct, array_like=True, gc=False):
@@ -65,6 +73,7 @@ class Message(msgspec.Struct, array_like=True, gc=False):
     instance: str
     calls: list[Call]
     batching: Batching | None = None
+    automatic: bool = False  # Join calls where that is proven safe and measured to pay.
 
 
 class Fate(IntEnum):
@@ -80,6 +89,10 @@ class Fate(IntEnum):
     RETIRED = 6  # Its version went away before it was sent.
 
 
+class NotReplayed(BaseException):
+    """A call that may have run before would write state. A model's `except` must not catch it."""
+
+
 class Extra(msgspec.Struct, omit_defaults=True):
     """What only some replies carry."""
 
@@ -90,6 +103,8 @@ class Extra(msgspec.Struct, omit_defaults=True):
     examples: int = 0
     # (rows of callers, rows run) for each batch that this call led.
     batches: list[tuple[int, int]] = []
+    ticket: str = ""  # Its stream has more.
+    apart: bool = False  # Automatic batching gains nothing on its message's calls.
 
 
 class Reply(msgspec.Struct, array_like=True, gc=False):
@@ -103,6 +118,7 @@ class Reply(msgspec.Struct, array_like=True, gc=False):
     extra: Extra | None = None
     fate: Fate = Fate.ANSWERED
     version: int | None = None  # Filled in by the gateway.
+    stream: Any = None  # Likewise, for the first reply of a stream.
 
     @classmethod
     def of_error(cls, error: ServingError, index: int = 0) -> "Reply":
@@ -114,6 +130,15 @@ class Reply(msgspec.Struct, array_like=True, gc=False):
 
     def error(self) -> ServingError:
         return ServingError(self.code, self.body.decode())
+
+
+def take_all(items: deque[T]) -> list[T]:
+    """Empty a queue that another thread may be taking from too."""
+    taken = []
+    with suppress(IndexError):
+        while True:
+            taken.append(items.popleft())
+    return taken
 
 
 encode = msgspec.msgpack.Encoder().encode

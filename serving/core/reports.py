@@ -16,6 +16,7 @@ from serving.core.routes import Address, Table
 from serving.core.specs import Info, LoadError, Spec
 
 T = TypeVar("T")
+SIBLING = "_and_"  # Between the name of a node's first gateway and the number of a further one.
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class ReplicaReport:
     faulted: bool = False  # That one crashed by itself, and was not killed.
     memory: int = 0
     lines: tuple[Line, ...] = ()
+    room: int = 0  # If Python is what limits it, how many more like it its node could run.
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,9 @@ class GatewayReport:
     load: dict[str, int] = field(default_factory=dict)  # Most calls queued or running, by instance.
     stuck: dict[str, Stuck] = field(default_factory=dict)
     news: News = field(default_factory=News)
+    busy: float = 0.0  # Its share of one core.
+    room: int = 0  # How many more gateways its node could run.
+    cpus: int = 1
 
 
 @dataclass(frozen=True)
@@ -112,6 +117,13 @@ class Update:
 
     table: Table | None = None  # If it is new to that gateway.
     stop: bool = False
+    has_siblings: bool = False  # Other gateways share its ports.
+    shed: bool = False  # One of them should take some of its connections.
+
+
+def first_sibling(gateway: str) -> str:
+    first, mark, number = gateway.rpartition(SIBLING)
+    return first if mark and number.isdecimal() else gateway
 
 
 pack = msgspec.msgpack.encode

@@ -52,6 +52,8 @@ class Route:
     signature_defs: bytes = b""
     batching: Batching | None = None
     max_concurrency: int | None = None
+    automatic: bool = False  # It is batched unasked.
+    on_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ class ModelRoutes:
     experiment: Experiment | None = None
     remember_calls: bool = False
     logging: RequestLogging | None = None
+    platform: str = ""
+    internal: bool = False  # Only other models may call it.
 
 
 @dataclass(frozen=True)
@@ -92,9 +96,9 @@ class Table:
             raise invalid(f"Unrecognized servable version label: {spec.label[:200]}")
         return model.labels[spec.label]
 
-    def resolve(self, spec: ModelSpec, key: bytes = b"") -> Route:
+    def resolve(self, spec: ModelSpec, key: bytes = b"", nested: bool = False) -> Route:
         version, model = self.version(spec), self.models.get(spec.name)
-        if model:
+        if model and (nested or not model.internal):
             if version is None:
                 version = pick(model.shares, key) if model.shares else model.default
             if version in model.versions:

@@ -1,6 +1,7 @@
 """A version's files, the settings that it is loaded with, and what a load finds."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from serving.core.calls import Batching
 from serving.core.tensors import Rows
@@ -23,6 +24,21 @@ class LoadOptions:
     check_method_names: bool = False
     tensor_content: bool = False
     max_tensor_bytes: int = 1 << 30
+    openvino: bool = True
+    shards: int = 1
+    shard: int | None = None  # Which of them to hold. With None, it only passes calls on to them.
+
+    @property
+    def fans_out(self) -> bool:
+        return self.shards > 1 and self.shard is None
+
+
+class Use(NamedTuple):
+    """A model that a version calls. With neither a version nor a label, its default one."""
+
+    name: str
+    version: int | None = None
+    label: str | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +49,7 @@ class Inspection:
     used: frozenset[str] | None = field(default=None, compare=False)
     checksummed: frozenset[str] = frozenset()  # Files whose checksums another file holds.
     has_assets: bool = False  # It has files that would load even if they were cut short.
+    uses: tuple[Use, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -113,6 +130,8 @@ class Info:
     note: str = ""
     signatures: dict[str, SignatureInfo] = field(default_factory=dict)
     device: str = ""
+    placement: tuple[str, ...] = ()
+    joins: bool = False  # Some signature is batched unasked.
 
     @property
     def stateful(self) -> bool:

@@ -58,6 +58,7 @@ class Signature:
     effect: str = ""  # The op that writes it, if that is known.
     rows: Rows = Rows()
     open_ended: bool = False  # Its run time has no bound, so it runs with a time limit.
+    streams: bool = False  # A call has any number of results, from `Servable.stream`.
 
     @cached_property
     def sole_input(self) -> str:
@@ -75,6 +76,13 @@ def example_tensor(spec: TensorSpec, rows: int = 1) -> Tensor:
     if spec.dtype is not None and is_float(spec.dtype):
         return np.asarray(np.random.default_rng(0).random(shape)).astype(spec.dtype)
     return np.full(shape, b"" if spec.dtype == STRING else 0, spec.dtype)
+
+
+def slice_rows(tensors: Tensors, start: int, end: int) -> Tensors:
+    rows = {}
+    for name, tensor in tensors.items():  # Quicker than a comprehension, before Python 3.12.
+        rows[name] = tensor[start:end]
+    return rows
 
 
 def within_rounding(expected: Tensors, got: Tensors) -> bool:

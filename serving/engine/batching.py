@@ -1,5 +1,6 @@
 """Joins the tensors of several calls into one run, and splits the outputs again."""
 
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -8,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from serving.core.calls import Batching
-from serving.core.tensors import Independence, Run, Signature, Tensor, Tensors, within_rounding
+from serving.core.tensors import (
+    Independence,
+    Run,
+    Signature,
+    Tensor,
+    Tensors,
+    slice_rows,
+    within_rounding,
+)
 from serving.errors import ServingError, invalid
 from serving.loaders.base import Servable
 
@@ -24,7 +33,7 @@ def may_join(signature: Signature) -> bool:
     """A run that writes state could not be repeated alone if its batch failed."""
     shapes = [spec.shape for spec in signature.inputs.values()]
     mixes = signature.rows.verdict is Independence.MIXED
-    return not (signature.writes_state or mixes or () in shapes)
+    return not (signature.writes_state or signature.streams or mixes or () in shapes)
 
 
 def fits(signature: Signature, inputs: Tensors) -> bool:
@@ -124,7 +133,7 @@ class Batcher:
         inputs = [run[1] for run in runs]
         if settings.pad and not (inputs := self._padded(inputs)):
             return [None] * len(runs), []
-        run = partial(self._run, signature, outputs, seconds)
+        run = partial(self.try_run, signature, outputs=outputs, seconds=seconds)
         left = self._checks_left.get(signature)
         try:
             results, batches = self._run_joined(run, inputs, sizes, settings)
@@ -137,8 +146,8 @@ class Batcher:
             self.mixing.add(signature)
         return (results, batches) if signature in self._joinable else ([None] * len(runs), [])
 
-    def _run(
-        self, signature: str, outputs: tuple[str, ...], seconds: float, inputs: Tensors
+    def try_run(
+        self, signature: str, inputs: Tensors, outputs: tuple[str, ...], seconds: float = math.inf
     ) -> Tensors | None:
         servable = self._servable
         try:
@@ -171,7 +180,7 @@ class Batcher:
             batches.append((rows, size))
             at = 0
             for place, start, end in batch:
-                parts[place].append(_rows(results, at, at := at + end - start))
+                parts[place].append(slice_rows(results, at, at := at + end - start))
         return [None if i in failed else _rejoin(part) for i, part in enumerate(parts)], batches
 
     def _check(
@@ -190,9 +199,16 @@ class Batcher:
 
     def _join(self, inputs: list[Tensors], batch: list[Piece], filler_rows: int) -> Tensors | None:
         """None if the filler would take more memory than one request may."""
-        joined = {}
+        joined, first = {}, next(iter(inputs[0]))
+        whole = [inputs[place] for place, _, _ in batch]
+        if sum([len(each[first]) for each in whole]) != sum(
+            [end - start for _, start, end in batch]
+        ):
+            whole = []  # A call is split between two batches.
         for name in inputs[0]:
-            pieces = [inputs[place][name][start:end] for place, start, end in batch]
+            pieces = [each[name] for each in whole] or [
+                inputs[place][name][start:end] for place, start, end in batch
+            ]
             filler = pieces[0][:1]
             if filler.nbytes * filler_rows > self._max_bytes:
                 return None
@@ -216,13 +232,6 @@ class Batcher:
 
 def _differ(a: Tensors, b: Tensors) -> bool:
     return not all(np.array_equal(tensor, b[name]) for name, tensor in a.items())
-
-
-def _rows(tensors: Tensors, start: int, end: int) -> Tensors:
-    rows = {}
-    for name, tensor in tensors.items():  # Quicker than a comprehension, before Python 3.12.
-        rows[name] = tensor[start:end]
-    return rows
 
 
 def _rejoin(parts: list[Tensors]) -> Tensors | None:

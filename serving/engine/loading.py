@@ -1,6 +1,7 @@
 """A version from storage to a warm Runner."""
 
 import os
+import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -18,9 +19,11 @@ from serving.engine.runner import Runner
 from serving.engine.warmup import WarmupError, warm
 from serving.errors import Code, ServingError, describe, invalid
 from serving.loaders.base import BATCHING_FILE, Servable, find_loader
+from serving.loaders.calling import MODELS, Models
 from serving.logs import engine_logger as logger
 from serving.logs import traceback_of
 from serving.sources.cache import staged
+from serving.transport.nested import Client
 
 _PASSING = (Code.RESOURCE_EXHAUSTED, Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.ABORTED)
 
@@ -29,6 +32,7 @@ _PASSING = (Code.RESOURCE_EXHAUSTED, Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, C
 class Folders:
     node: Path  # Of this server's processes on this node.
     machine: Path  # Of all this user's servers there.
+    gateways: Path  # What the paths of its gateways' sockets start with.
 
 
 @dataclass
@@ -47,12 +51,19 @@ class LoadFailed(Exception):
 def load(instance: str, spec: Spec, staging: Staging, folders: Folders, first: bool) -> Loaded:
     """`first`: no other version is in this process. Raises LoadFailed, and nothing else."""
     started, path = time.monotonic(), None
+    size = 0 if spec.options.fans_out else spec.size // spec.options.shards
     cache = Path(staging.cache) if staging.cache else folders.node / "cache"
     try:
         with ExitStack() as files:
-            path = files.enter_context(staged(spec, cache, staging.cache_bytes))
+            MODELS.set(
+                Models(spec.model, spec.version, spec.traits.uses, Client(folders.gateways).send)
+            )
+            if spec.options.fans_out:
+                path = Path(files.enter_context(tempfile.TemporaryDirectory()))
+            else:
+                path = files.enter_context(staged(spec, cache, staging.cache_bytes))
             batching = _read_batching(path) if staging.read_batching else None
-            with ledger.reserved(ledger.estimate(spec.size, first), folders.machine / "ledger"):
+            with ledger.reserved(ledger.estimate(size, first), folders.machine / "ledger"):
                 servable = find_loader(spec.platform).load(path, spec.options)
                 runner, loaded = (
                     Runner(spec.model, spec.version, servable, spec.options),
@@ -60,6 +71,7 @@ def load(instance: str, spec: Spec, staging: Staging, folders: Folders, first: b
                 )
                 samples = warm(runner, path, spec.options)
                 note = _optimize(servable, samples, folders.node / f"optimizing-{instance}")
+                runner.automatic.warm(samples)
             info = Info(
                 signature_defs=servable.signature_defs(),
                 batching=batching,
@@ -67,6 +79,8 @@ def load(instance: str, spec: Spec, staging: Staging, folders: Folders, first: b
                 warmup_seconds=time.monotonic() - loaded,
                 note=note,
                 device=servable.device,
+                placement=tuple(servable.placement),
+                joins=bool(runner.automatic.signatures),
                 signatures={name: _describe(servable, name) for name in servable.signatures},
             )
             return Loaded(runner, info, files.pop_all())

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,15 +17,17 @@ from typing import Any
 
 import psutil
 
-from serving import memory
+from serving import memory, pressure
 from serving.core.calls import Call, Fate, Message, Reply, Turn
 from serving.core.reports import Assignment, Line, Orders, ReplicaReport, pack, unpack
 from serving.core.routes import Address
 from serving.core.specs import LoadError, Spec
 from serving.engine import loading
+from serving.engine.helpers import Helpers
 from serving.engine.loading import Loaded, LoadFailed
 from serving.engine.turns import Turns
 from serving.errors import ServingError, describe
+from serving.loaders.base import BUSY_THREADS
 from serving.logs import engine_logger, logger
 from serving.priority import at_low_priority
 from serving.transport.socket_server import SocketServer
@@ -55,6 +58,9 @@ class Replica:
         self._lines: deque[Line] = deque(maxlen=100)
         self._changed, self._slots = asyncio.Event(), asyncio.Semaphore(_PARALLEL_LOADS)
         self._turns, self._trimmer = Turns(), memory.Trimmer()
+        self._gil, self._room = pressure.GilProbe(BUSY_THREADS.__len__), pressure.Room()
+        # One core is the replica's own, and one the gateway's.
+        self._helpers = Helpers(address.cpus - 2) if address.cpus > 2 else None
         self._sockets = SocketServer(Path(address.socket), self.answer)
         # A note of each load in progress outlives a crash, and tells the next replica of it.
         self._notes = folders.node / f"loading-{assignment.host}"
@@ -106,20 +112,31 @@ class Replica:
         alone = options and options.turn is Turn.HELD
         if not alone:
             turns.enter()
+        BUSY_THREADS.append(None)
         try:
-            loaded.runner.answer(todo, done, message.batching)
+            loaded.runner.answer(todo, done, message.batching, message.automatic)
         finally:
+            BUSY_THREADS.pop()
             turns.end() if alone else turns.leave()
 
     async def _load(self, instance: str, spec: Spec) -> None:
         first = not (self.loaded or self._begun)
-        work = partial(loading.load, instance, spec, self._assignment.staging, self._folders, first)
+        work = partial(
+            copy_context().run,
+            loading.load,
+            instance,
+            spec,
+            self._assignment.staging,
+            self._folders,
+            first,
+        )
         self._begun.add(instance)
         # Never in a shared replica, where a slow thread that holds the GIL stalls the others.
         lowered = partial(at_low_priority, work) if self._assignment.gently else work
         try:
             loop = asyncio.get_running_loop()
-            self.loaded[instance] = await loop.run_in_executor(self._threads, lowered)
+            self.loaded[instance] = loaded = await loop.run_in_executor(self._threads, lowered)
+            loaded.runner.helpers = self._helpers
             self._unreported.add(instance)
         except LoadFailed as failed:
             self._failures[instance] = failed.error
@@ -147,6 +164,9 @@ class Replica:
             self._changed.clear()
             await self._check_in()
             self._trimmer.trim_if_grown()
+            for streams in (each.runner.streams for each in self.loaded.values()):
+                for ticket in streams.forgotten():
+                    self._threads.submit(streams.close, ticket)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), 2.0 if self._assignment.own else 0.5)
 
@@ -166,6 +186,7 @@ class Replica:
             lines=tuple(self._lines),
             faulted=self._faulted,
             memory=psutil.Process().memory_info().rss,
+            room=self._room.read() * self._gil.is_saturated() if self._assignment.own else 0,
         )
         try:
             orders = unpack(Orders, await self._ask_watcher(pack(report)))
@@ -194,12 +215,17 @@ class Replica:
             self._settle()
 
     async def stop(self) -> None:
-        """Wait until the gateways on this node have closed their sockets."""
+        """Wait until this node's gateways have closed their sockets, and streams have ended."""
         self._checking_in.cancel()
-        if self._sockets.connections:
+
+        def in_use() -> bool:
+            streaming = any(each.runner.streams.open for each in self.loaded.values())
+            return streaming or bool(self._sockets.connections)
+
+        if in_use():
             self.address = replace(self.address, leaving=True)
         deadline = time.monotonic() + DRAIN_SECONDS
-        while self._sockets.connections and time.monotonic() < deadline:
+        while in_use() and time.monotonic() < deadline:
             await self._check_in()
             await asyncio.sleep(0.1)
         self._sockets.path.unlink(missing_ok=True)

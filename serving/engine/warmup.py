@@ -1,15 +1,22 @@
 """Runs a version before any client does."""
 
+import base64
 import math
+import re
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from serving.core.tensors import DEFAULT_SIGNATURE, Run, example_tensor
+import numpy as np
+
+from serving.core.calls import NotReplayed
+from serving.core.tensors import DEFAULT_SIGNATURE, STRING, Run, example_tensor
 from serving.engine.runner import Runner
 from serving.errors import ServingError, describe, invalid, unusable
 from serving.loaders.base import WARMUP_FILE, LoadOptions, Servable
+from serving.loaders.calling import CALLER, Caller
 from serving.protocol import tfrecord
 from serving.protocol.tfs import prediction_log
 from serving.protocol.tfs.prediction_log import MAX_RECORDS
@@ -17,7 +24,13 @@ from serving.protocol.tfs.prediction_log import MAX_RECORDS
 _SAMPLES_PER_SIGNATURE = 4
 _MAX_GENERATED_VALUES = 1 << 25
 MADE_UP_SECONDS = 10.0
+_PARTS_SECONDS = 120.0  # For all that a warmup asks of other models.
 _UNLIMITED = 1e9  # But for --load_timeout_seconds.
+_IMAGE_OP = re.compile(r"decode_?(jpeg|png|image)", re.IGNORECASE)
+# One gray pixel, as a PNG. Each of TensorFlow's image ops reads it.
+_PIXEL = base64.b64decode(
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGNoaGgAAAMEAYFL09IQAAAAAElFTkSuQmCC"
+)
 
 
 class WarmupError(ServingError):
@@ -36,6 +49,7 @@ def warm(runner: Runner, path: Path, options: LoadOptions) -> list[Run]:
     """Returns a few of the runs that worked. Raises if the version could never answer."""
     servable, samples = runner.servable, []
     _check_problems(servable)
+    CALLER.set(Caller(time.monotonic() + _PARTS_SECONDS, replay=True))
     if options.warmup and (path / WARMUP_FILE).exists():
         samples = _replay(runner, path, options)
     elif options.warmup:
@@ -59,7 +73,8 @@ def _replay(runner: Runner, path: Path, options: LoadOptions) -> list[Run]:
         for name, body in read_records((path / WARMUP_FILE).read_bytes()):
             request = (codec := runner.codecs[name]).decode(body)
             for _ in range(options.warmup_iterations):
-                codec.encode(request, runner.run(request, _UNLIMITED))
+                with suppress(NotReplayed):
+                    codec.encode(request, runner.run(request, _UNLIMITED))
             for run in request.runs:
                 if sum(sample[0] == run[0] for sample in samples) < _SAMPLES_PER_SIGNATURE:
                     samples.append(run)
@@ -81,8 +96,20 @@ def _warm_on_generated(servable: Servable) -> Iterator[Run]:
         run = name, inputs, tuple(signature.outputs)
         try:
             servable.run_within(MADE_UP_SECONDS, [run])
+        except NotReplayed:
+            continue
         except Exception as error:
             if not servable.could_inputs_cause(name, error):
                 servable.problems = {**servable.problems, name: describe(error)}
+            elif _IMAGE_OP.search(str(error)):
+                yield from _warm_on_an_image(servable, run)
         else:
             yield run
+
+
+def _warm_on_an_image(servable: Servable, run: Run) -> Iterator[Run]:
+    signature, inputs, outputs = run
+    images = {k: np.full(v.shape, _PIXEL, STRING) for k, v in inputs.items() if v.dtype == STRING}
+    with suppress(Exception):
+        servable.run_within(MADE_UP_SECONDS, [run := (signature, inputs | images, outputs)])
+        yield run

@@ -65,7 +65,7 @@ class Guard:
 
     def check_browser(self, method: bytes, path: bytes, headers: Headers) -> None:
         """Refuse what a page of another site asks of a browser."""
-        api, host = path[:4].lower() == b"/v1/", headers.get(b"host", b"")
+        api, host = path[:4].lower() in (b"/v1/", b"/v2/", b"/v2"), headers.get(b"host", b"")
         if api and (self._listener.rest_api_enable_cors_support or method == b"OPTIONS"):
             return
         if self._is_cross_site(method, headers, host):

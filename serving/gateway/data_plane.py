@@ -7,8 +7,9 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
+from serving import metrics
 from serving.config.settings import Listener
-from serving.core.calls import TIMED_OUT, Call, Reply
+from serving.core.calls import TIMED_OUT, Call, Options, Reply
 from serving.core.reports import GatewayReport, News
 from serving.core.routes import Experiment, ModelSpec, Route, Table
 from serving.errors import Code, ServingError
@@ -65,15 +66,18 @@ class DataPlane:
             Dispatcher, transports=transports, listener=listener, on_loss=on_loss
         )
         self._direct: dict[ModelSpec, Dispatcher] = {}  # Specs whose calls need nothing else.
+        self._models: dict[str, str] = {}  # By instance.
         self._max_grpc_reply = listener.channel.get("max_send_message_length", 2**31 - 1)
         self._on_reply = self._replied
 
     def apply(self, table: Table) -> None:
         self.table, self._direct = table, {}
         routes: dict[str, Route] = {}
-        for model in table.models.values():
+        self._models = {}
+        for name, model in table.models.items():
             tried = [model.experiment.route] if model.experiment else []
-            routes |= {route.instance: route for route in (*model.versions.values(), *tried)}
+            for route in (*model.versions.values(), *tried):
+                routes[route.instance], self._models[route.instance] = route, name
         for instance, route in routes.items():
             if instance not in self.dispatchers:
                 self.dispatchers[instance] = self._new_dispatcher(route)
@@ -92,10 +96,11 @@ class DataPlane:
         encoding: bytes,
         deadline: float,
         answer: Answer,
+        options: Options | None = None,
     ) -> None:
         """Leads to one `answer`, unless the client leaves. With no `spec`, the body names it."""
         exchange.work = inference = Inference(
-            Call(codec.name, body),
+            Call(codec.name, body, options),
             deadline,
             self._on_reply,
             exchange.connection,
@@ -142,13 +147,19 @@ class DataPlane:
         spec, call = inference.spec, inference.call
         key = inference.exchange.headers.get(b"x-routing-key", b"")
         try:
-            route = self.table.resolve(spec, key)
+            route = self.table.resolve(spec, key, nested=bool(call.options and call.options.chain))
         except ServingError as error:
             if error.code is Code.NOT_FOUND:
                 inference.codec.check_syntax(call.body)
             raise
         model, dispatcher = self.table.models[spec.name], self.dispatchers[route.instance]
-        if not (model.shares or model.experiment or model.remember_calls or model.logging):
+        if not (
+            model.shares
+            or model.experiment
+            or model.remember_calls
+            or model.logging
+            or model.internal
+        ):
             self._direct[spec] = dispatcher
         if model.logging and random.random() < model.logging.rate:
             retry.amend(call, log=True)
@@ -173,7 +184,9 @@ class DataPlane:
         if len(reply.body) > self._max_grpc_reply and codec.protocol == "GRPC" and not reply.code:
             inference.watched, reply = None, Reply.of_error(_TOO_LARGE)
         inference.answer(exchange, reply)
-        if reply.code:
+        if reply.stream:
+            pass  # It is counted at its end.
+        elif reply.code:
             self.metrics.failed(self._label(name), codec, reply)
         else:
             self.metrics.succeeded(name, codec, reply, monotonic() - exchange.started)
@@ -183,6 +196,13 @@ class DataPlane:
             model = self.table.models.get(name)
             if model and model.logging:
                 self.request_log.add(model.logging.prefix, name, reply.extra.log)
+
+    def count_stream(self, inference: Any, last: Reply) -> None:
+        name, codec = inference.spec.name, inference.codec
+        if last.code:
+            self.metrics.failed(self._label(name), codec, last)
+        else:
+            self.metrics.succeeded(name, codec, last, monotonic() - inference.exchange.started)
 
     def count_abandoned(self, inference: Inference) -> None:
         # At its deadline a client leaves, often just before we would answer.
@@ -204,15 +224,23 @@ class DataPlane:
         """Names from requests never become labels."""
         return name if name in self.table.models else ""
 
-    def render_metrics(self) -> bytes:
+    def render_metrics(self, of_siblings: list[bytes]) -> bytes:
+        return metrics.render(metrics.summed(self._series(), of_siblings))
+
+    def dump_metrics(self) -> bytes:
+        return metrics.dump(self._series())
+
+    def _series(self) -> list[metrics.Family]:
         self._collect()
-        return self.metrics.render(self.table, self.dispatchers, self.request_log.dropped)
+        return self.metrics.families(self.table, self.dispatchers, self.request_log.dropped)
 
     def _collect(self) -> None:
-        for dispatcher in self.dispatchers.values():
-            if batching := dispatcher.route.batching:
-                self.metrics.batched(batching.pool_name, dispatcher.batch_waits, dispatcher.batches)
-            dispatcher.batch_waits, dispatcher.batches = [], []
+        for instance, dispatcher in self.dispatchers.items():
+            if dispatcher.batches or dispatcher.batch_waits:
+                pool = dispatcher.route.batching.pool_name if dispatcher.route.batching else ""
+                name = self._models.get(instance, "")
+                self.metrics.batched(name, pool, dispatcher.batch_waits, dispatcher.batches)
+                dispatcher.batch_waits, dispatcher.batches = [], []
         self.metrics.collect(self.table)
 
     def survey(self, report: GatewayReport) -> None:

@@ -10,6 +10,7 @@ from serving.core.reports import Stuck
 from serving.core.routes import Route
 from serving.errors import Code, ServingError
 from serving.gateway import admission, retry
+from serving.gateway.pinned import OpenStream
 from serving.gateway.pool import Pool, Transports
 from serving.gateway.scheduler import Pending, Scheduler
 from serving.transport.lanes import Lane
@@ -20,6 +21,7 @@ _MAX_WAIT_SECONDS = 900.0
 _STUCK_SECONDS = 5.0  # After its last caller has left, unless the model is that slow anyway.
 _LATE = ServingError(Code.DEADLINE_EXCEEDED, "The model did not answer in time.")
 _NO_REPLICA = ServingError(Code.UNAVAILABLE, "No replica of the version is running.")
+_STREAM_LOST = ServingError(Code.UNAVAILABLE, "The stream was lost with its replica.")
 # Is told of the instance whose replica died during a call, and whether that call ran alone.
 OnLoss = Callable[[str, bool], None]
 
@@ -32,6 +34,7 @@ class Dispatcher:
         self.queue = self.scheduler.queue
         self.running = self.peak = 0
         self.retired = False  # It has left the routing table.
+        self.streams: set[OpenStream] = set()
         self.batch_waits: list[float] = []
         self.batches: list[tuple[int, int]] = []
         self._listener, self._on_loss = listener, on_loss
@@ -42,17 +45,23 @@ class Dispatcher:
 
     def update(self, route: Route) -> None:
         self.route, self.scheduler.batching, self._held = route, route.batching, 0
+        self.scheduler.automatic, self.scheduler.on_gpu = route.automatic, route.on_gpu
         self.pool.update(route)
         self._dispatch()
 
     def submit(self, pending: Pending, now: float) -> ServingError | None:
         """Returns why the call is refused, if it is."""
-        scheduler, queue, size = self.scheduler, self.queue, len(pending.call.body)
-        if (queue or scheduler.bytes) and (
-            full := admission.refusal(scheduler, size, self._listener)
+        scheduler = self.scheduler
+        if (self.queue or scheduler.bytes) and (
+            full := admission.refusal(scheduler, len(pending.call.body), self._listener)
         ):
             return full
-        pending.queued_at, scheduler.bytes = now, scheduler.bytes + size
+        self.enqueue(pending, now)
+        return None
+
+    def enqueue(self, pending: Pending, now: float) -> None:
+        scheduler, queue = self.scheduler, self.queue
+        pending.queued_at, scheduler.bytes = now, scheduler.bytes + len(pending.call.body)
         queue.append(pending)
         if len(queue) == 1:
             if not self._sweeping:
@@ -64,7 +73,6 @@ class Dispatcher:
                 self._dispatch()
         elif self._held and len(queue) >= self._held:
             self._dispatch()
-        return None
 
     def is_behind(self, now: float) -> bool:
         return bool(self.queue) and now - self.queue[0].queued_at > PATIENCE_SECONDS
@@ -76,21 +84,26 @@ class Dispatcher:
         while queue:
             now = monotonic()
             size = scheduler.message_size(now)
-            if batching and self._holds_back(size, now):
+            if (replica := queue[0].replica) and not self.pool.is_up(replica, now):
+                self._loop.call_soon(queue.popleft().end, Reply.of_error(_STREAM_LOST))
+                continue
+            if batching and not replica and self._holds_back(size, now):
                 return
-            if not (lane := self.pool.take(now, scheduler.seconds_per_call)):
+            if not (lane := self.pool.take(now, scheduler.seconds_per_call, replica)):
                 return
             waiting = scheduler.take(
-                size if batching or size < lane.most_calls else lane.most_calls, now
+                size if batching or size < lane.most_calls else lane.most_calls, now, lane.replica
             )
             if not waiting:
-                return self.pool.release(lane)
+                self.pool.release(lane)
+                continue
             if batching:
                 self.batch_waits += [now - pending.queued_at for pending in waiting.values()]
             self.running += len(waiting)
             self._crowded = self.running > 1
             lane.waiting, lane.sent_at, lane.abandoned_at = waiting, now, 0.0
-            lane.send(Message(self.route.instance, [p.call for p in waiting.values()], batching))
+            calls = [pending.call for pending in waiting.values()]
+            lane.send(Message(self.route.instance, calls, batching, scheduler.automatic))
 
     def _holds_back(self, size: int, now: float) -> bool:
         """For a fuller batch, which a call on an idle replica never waits for."""
@@ -113,6 +126,10 @@ class Dispatcher:
                 answers.append(reply)
                 if reply.extra:
                     self.batches += reply.extra.batches
+                    if reply.extra.ticket and not pending.replica:
+                        reply.stream = OpenStream(self, lane.replica, reply.extra.ticket, reply)
+                    if reply.extra.apart:
+                        self.scheduler.found_apart(monotonic())
                 continue
             if reply.fate is Fate.NOT_LOADED:
                 self.pool.mark_down(lane, monotonic())
@@ -136,6 +153,8 @@ class Dispatcher:
 
     def _try_again(self, pending: Pending, reply: Reply) -> list[tuple[Pending, Reply]]:
         """Returns the call with its last reply, unless it has been queued again."""
+        if pending.replica:
+            return [(pending, Reply.of_error(_STREAM_LOST))]
         step, reply = retry.after(pending, reply)
         if step is not retry.Next.RESEND:
             return [(pending, reply)]
@@ -151,6 +170,8 @@ class Dispatcher:
                 except Exception as error:  # The other callers still get theirs.
                     context = {"message": "A reply was not sent.", "exception": error}
                     self._loop.call_exception_handler(context)
+            if reply.stream and not reply.stream.claimed:
+                reply.stream.close()
 
     def lost(self, lane: Lane) -> None:
         waiting, lane.waiting, finished = list(lane.waiting.values()), {}, []
@@ -184,7 +205,8 @@ class Dispatcher:
 
     def _strand(self, now: float) -> list[tuple[Pending, Reply]]:
         if self.retired:
-            return [(each, Reply.unanswered(Fate.RETIRED)) for each in self.scheduler.remove(bool)]
+            unpinned = self.scheduler.remove(lambda each: not each.replica)
+            return [(each, Reply.unanswered(Fate.RETIRED)) for each in unpinned]
         self.pool.search()
         overdue = self.scheduler.remove(lambda each: now - each.queued_at > _MAX_WAIT_SECONDS)
         return [(each, Reply.of_error(_NO_REPLICA)) for each in overdue] + [
@@ -199,5 +221,5 @@ class Dispatcher:
             if not any(each.then for each in lane.waiting.values()):
                 lane.abandoned_at = lane.abandoned_at or now
                 stuck += [lane] * (now - lane.abandoned_at > limit)
-        calls = len(self.queue) + len(self.scheduler.parked) + self.running
+        calls = len(self.queue) + len(self.scheduler.parked) + self.running + len(self.streams)
         return calls - sum(len(lane.waiting) for lane in stuck), self.pool.weigh(stuck, now)

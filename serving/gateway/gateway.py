@@ -1,6 +1,7 @@
 """A node's gateway: opens the ports, and keeps in step with the watcher."""
 
 import asyncio
+import hashlib
 import logging
 import os
 import uuid
@@ -8,13 +9,15 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
-from serving import memory
+from serving import machine, memory, pressure
 from serving.config.settings import Listener, Secrets
-from serving.core.reports import GatewayReport, News, Update, pack, unpack
+from serving.core.reports import GatewayReport, News, Update, first_sibling, pack, unpack
 from serving.errors import Code, ServingError, describe
 from serving.gateway import request_log
+from serving.gateway.api import python
 from serving.gateway.api.context import Context
 from serving.gateway.api.grpc import Grpc
 from serving.gateway.api.rest import Rest
@@ -26,7 +29,10 @@ from serving.gateway.net.clients import Clients
 from serving.gateway.net.port import Port
 from serving.gateway.net.tls import server_context
 from serving.gateway.pool import Transports
+from serving.gateway.siblings import Siblings
+from serving.transport import nested
 
+_SHED_SECONDS = 5.0
 AskWatcher = Callable[..., Awaitable[Any]]  # A method's name, then its arguments.
 
 
@@ -45,6 +51,12 @@ class Gateway:
         self._offers, self._has_watcher_metrics = offers, has_watcher_metrics
         self.clients, self.log = Clients(listener), Log(listener.access_log)
         self.plane = DataPlane(listener, transports, self.clients, self.log, self._report_loss)
+        kind = hashlib.sha256(first_sibling(name).encode()).hexdigest()[:6]
+        self._siblings = Siblings(
+            offers.with_name(f"{offers.name}.{kind}"), self.plane.dump_metrics
+        )
+        self._load, self._room, self._shed_at = pressure.ThreadLoad(), pressure.Room(), 0.0
+        self._nested = nested.Server(offers, partial(python.submit, self.plane))
         self._ports: list[Port] = []
         self._problem, self._port_taken = "", False
         self._news: News | None = None  # Until the watcher has answered it.
@@ -79,6 +91,7 @@ class Gateway:
             self._name, self.plane.table.serial, bool(self._ports), self._problem
         )
         report.stopped, report.port_taken = self._serving.done(), self._port_taken
+        report.busy, report.room, report.cpus = self._load.read(), self._room.read(), machine.cpus()
         self.plane.survey(report)
         if not self._news:
             self._news = News(uuid.uuid4().hex, lines=self.log.lines)
@@ -89,6 +102,10 @@ class Gateway:
         self._news = None
         if update.table:
             self.plane.apply(update.table)
+        self.clients.has_siblings = update.has_siblings
+        if update.shed and monotonic() > self._shed_at + _SHED_SECONDS:
+            self._shed_at = monotonic()
+            self.clients.shed()
         if update.stop:
             self._stop.set()
 
@@ -115,6 +132,8 @@ class Gateway:
 
     async def _serve(self) -> None:
         sharing = None
+        await self._siblings.open()
+        await self._nested.open()
         while not sharing and not self._stop.is_set():
             table = self.plane.table
             if table.ready or (table.serial and not self._listener.wait_for_models):
@@ -125,6 +144,8 @@ class Gateway:
             if each:
                 each.close()
         await self.clients.finish()
+        await self._nested.close(self._listener.shutdown_timeout_seconds)
+        self._siblings.close()
         await self._flush()
         self._ports = []
 
@@ -142,6 +163,7 @@ class Gateway:
             self.clients,
             self.log,
             self._ask_watcher,
+            self._siblings,
             self._has_watcher_metrics,
         )
         rest = partial(http1.Connection, self.clients, Rest(context))
@@ -162,7 +184,7 @@ class Gateway:
         self._ports = [Port(each, self.clients, *serves[flag]) for flag, each in sockets.items()]
         self._problem = ""
         return listeners.Sharing(
-            offers.with_name(f"{offers.name}-{os.getpid()}"), listener, sockets
+            offers.with_name(f"{offers.name}-{os.getpid()}-{id(self) % 9973}"), listener, sockets
         )
 
     async def _flush_forever(self) -> None:

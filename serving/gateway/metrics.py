@@ -9,7 +9,7 @@ from serving.core.calls import Reply
 from serving.core.evidence import BUCKET_RATIO, Tally
 from serving.core.routes import Table
 from serving.gateway.dispatcher import Dispatcher
-from serving.metrics import Histogram, Numbers, render
+from serving.metrics import Family, Histogram, Numbers
 from serving.protocol.codec import Codec
 from serving.protocol.tfs.codecs import GrpcMultiInference
 
@@ -62,6 +62,9 @@ class Metrics:
             bounds=_SIZES,
         )
         self._runs = Numbers(f"{batching}wrapped_run_count", "Batches run.")
+        self._batch_rows = Histogram(
+            "tenserve_batch_rows", "Callers' rows in a batch.", "model_name", bounds=_SIZES
+        )
         self._by_version = Numbers(
             "tenserve_requests_total",
             "Calls that a version answered.",
@@ -102,12 +105,15 @@ class Metrics:
         self._count.add((model, "OK"))
         self._latency.add((model, "", "REST"), [seconds * 1e6])
 
-    def batched(self, pool: str, waits: list[float], batches: list[tuple[int, int]]) -> None:
+    def batched(
+        self, model: str, pool: str, waits: list[float], batches: list[tuple[int, int]]
+    ) -> None:
         if waits:
             self._waits.add((pool,), np.array(waits) * 1e6)
         if batches:
             given, run = np.array(batches).T
             self._input_rows.add((), given)
+            self._batch_rows.add((model,), given)
             self._run_rows.add((), run)
             self._runs.add((), len(run))
             for size in np.unique(run):
@@ -139,9 +145,9 @@ class Metrics:
             for name in table.models:
                 self._count.add((name, "OK"), 0)
 
-    def render(
+    def families(
         self, table: Table, dispatchers: Mapping[str, Dispatcher], dropped_logs: int
-    ) -> bytes:
+    ) -> list[Family]:
         queued = Numbers(
             "tenserve_queued_requests",
             "Calls waiting at this gateway.",
@@ -156,4 +162,4 @@ class Metrics:
             "tenserve_dropped_request_logs_total", "Sampled calls that were not logged."
         )
         dropped.add((), dropped_logs)
-        return render([*self._all, queued, dropped])
+        return [*self._all, queued, dropped]

@@ -13,6 +13,8 @@ from serving.transport.lanes import Lane, Owner, SocketLane
 
 # Two threads only fight over the GIL when calls take less than this.
 _TINY_SECONDS = 0.0001
+# One batch runs on the GPU while the next are decoded and copied. More would only be smaller.
+_GPU_LANES = 3
 _DOWN_SECONDS = 1.0
 _SUSPECT_SECONDS = 15.0
 _IDLE_SECONDS = 30.0
@@ -85,11 +87,11 @@ class Pool:
         self._host = self._host or self._transports.connect(self._route.host or "")
         return self._host
 
-    def take(self, now: float, seconds_per_call: float) -> Lane | None:
-        """A free lane to the least busy replica; of equals, one on this node."""
+    def take(self, now: float, seconds_per_call: float, replica: str = "") -> Lane | None:
+        """A free lane to `replica`, or to the least busy one; of equals, one on this node."""
         best = None
-        for target in self._order:
-            if target.down_until > now or target.address.leaving:
+        for target in [self.by_name[replica]] if replica else self._order:
+            if target.down_until > now or (target.address.leaving and not replica):
                 continue
             if target.busy and not self._has_room(target, now, seconds_per_call):
                 continue
@@ -101,10 +103,10 @@ class Pool:
             lane = best.idle.pop() if best.idle else self._open(best)
         except OSError:
             best.down_until = now + _DOWN_SECONDS
-            return self.take(now, seconds_per_call)
+            return self.take(now, seconds_per_call, replica)
         best.busy.append(lane)
         # A handle call is dear. On a socket, more would make the two ends take turns, not overlap.
-        lane.most_calls = 32 if best.local else 256
+        lane.most_calls = 32 if best.local and not self._route.on_gpu else 256
         if len(self._order) > 1:
             self._order.remove(best)
             self._order.append(best)
@@ -115,12 +117,16 @@ class Pool:
         if len(target.busy) >= self._most_lanes(target):
             return False
         width = (batching and batching.threads) or max(cpus, 2)
-        if seconds_per_call > PATIENCE_SECONDS and not batching:
+        if self._route.on_gpu and self._route.automatic:
+            width = min(width, _GPU_LANES)
+        elif seconds_per_call > PATIENCE_SECONDS and not batching:
             return True
-        if seconds_per_call < _TINY_SECONDS and not batching:
+        elif seconds_per_call < _TINY_SECONDS and not batching:
             width = 1 if target.local else 2
-        patience = PATIENCE_SECONDS + (seconds_per_call * batching.run_rows if batching else 0)
-        return sum([now - lane.sent_at < patience for lane in target.busy]) < width
+        # A message that is out for longer than its calls should take no longer holds up the rest.
+        late = now - PATIENCE_SECONDS
+        timely = [e.sent_at + 2 * seconds_per_call * len(e.waiting) > late for e in target.busy]
+        return sum(timely) < width
 
     def _most_lanes(self, target: Target) -> int:
         return self._route.max_concurrency or max(16, 4 * target.address.cpus)
@@ -167,6 +173,9 @@ class Pool:
 
     def busy_lanes(self) -> list[Lane]:
         return [lane for target in self._order for lane in target.busy]
+
+    def is_up(self, replica: str, now: float) -> bool:
+        return replica in self.by_name and self.by_name[replica].down_until <= now
 
     def any_up(self, now: float) -> bool:
         return any(t.down_until <= now and not t.address.leaving for t in self._order)

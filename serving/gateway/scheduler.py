@@ -10,7 +10,11 @@ import msgspec
 from serving.core.calls import MESSAGE_REPLY_BYTES, PATIENCE_SECONDS, Batching, Call, Reply, Turn
 
 _MESSAGE_SECONDS = 0.02
-_MESSAGE_BYTES, _BATCH_BYTES = 256 << 10, 256 << 20
+_MESSAGE_BYTES, _JOINED_BYTES, _BATCH_BYTES = 256 << 10, 1 << 20, 256 << 20
+# Where slow calls gain by running as one, a message may take this long, to hold this many.
+_JOINED_SECONDS, _JOINED_CALLS = 0.2, 16
+_GPU_CALLS = 64
+_APART_SECONDS = 60.0  # After a replica has found that they do not.
 _FIRST_BATCH_CALLS = 16  # Until the size of the replies is known.
 READS_AT_ONCE = SimpleNamespace(congested=False)
 
@@ -26,6 +30,7 @@ class Pending(msgspec.Struct):
     patient: bool = True  # It waits while the version has no replica.
     losses: int = 0  # Of replicas that had it.
     step: Any = None  # What is being done for it while it is in no queue. It can be cancelled.
+    replica: str = ""  # The only one that can answer it, which holds its stream.
 
     def end(self, reply: Reply) -> None:
         if then := self.then:
@@ -45,6 +50,8 @@ class Scheduler:
         self.expired: list[Pending] = []  # For the owner to end.
         self.bytes = 0
         self.batching: Batching | None = None
+        self.automatic = self.on_gpu = False
+        self.apart_until = 0.0
         self.seconds_per_call = PATIENCE_SECONDS / 2
         self.rows_per_call = 1.0
         self._calls_per_message, self._calls_by_size = 1, _FIRST_BATCH_CALLS
@@ -59,9 +66,21 @@ class Scheduler:
         """The most calls that the next message should have."""
         if batching := self.batching:
             size = int(batching.run_rows / self.rows_per_call) or 1
+        elif now <= self._alone_until:
+            size = 1
         else:
-            size = self._calls_per_message if now > self._alone_until else 1
+            size = self._calls_per_message
+            if size < _GPU_CALLS and self.joins(now):
+                most = _GPU_CALLS if self.on_gpu else _JOINED_CALLS
+                size = max(size, min(most, int(_JOINED_SECONDS / self.seconds_per_call)))
         return size if size < self._calls_by_size else self._calls_by_size
+
+    def joins(self, now: float) -> bool:
+        """Whether a message's calls are likely to run as one, though nobody asked for batching."""
+        return self.automatic and now > self.apart_until
+
+    def found_apart(self, now: float) -> None:
+        self.apart_until = now + _APART_SECONDS
 
     def wait_for_fuller_batch(self, size: int, now: float) -> float:
         """How much longer, while another batch is running."""
@@ -69,18 +88,20 @@ class Scheduler:
             return 0.0
         return max(self.queue[0].queued_at + self.batching.timeout_seconds - now, 0.0)
 
-    def take(self, size: int, now: float) -> dict[int, Pending]:
+    def take(self, size: int, now: float, replica: str = "") -> dict[int, Pending]:
         """The calls of the next message, by their index in it."""
         taken: dict[int, Pending] = {}
-        queue, room = self.queue, _BATCH_BYTES if self.batching else _MESSAGE_BYTES
+        large = self.batching or (self.on_gpu and self.automatic)
+        queue, room = self.queue, _JOINED_BYTES if self.joins(now) else _MESSAGE_BYTES
+        room = _BATCH_BYTES if large else room
         while queue and len(taken) < size and room > 0:
             pending = queue.popleft()
             call = pending.call
             if pending.client.congested and pending.then:
                 self.parked.append(pending)
                 continue
-            alone = call.options and call.options.turn is not Turn.SHARED
-            if alone and taken:
+            alone = call.options and (call.options.turn is not Turn.SHARED or pending.replica)
+            if alone and (taken or pending.replica not in ("", replica)):
                 queue.appendleft(pending)
                 break
             self.bytes -= (length := len(call.body))

@@ -37,6 +37,15 @@ def is_warm_enough(model: Model, instance: Instance, now: float) -> bool:
     )
 
 
+def _fills_machine(model: Model, instance: Instance) -> bool:
+    """Whether nothing sets its number of replicas, so that it may take idle cores."""
+    running = model.running(instance)
+    asked = model.config.replicas or model.server.num_replicas or model.config.max_concurrency
+    if asked or instance.shared or running.reservation or not running.host:
+        return False
+    return not (instance.stateful and instance.info)
+
+
 def adjust(model: Model, now: float) -> Model:
     starting = model.in_phase(Phase.LOADING, Phase.LOADED)
     for instance in starting:
@@ -49,6 +58,8 @@ def adjust(model: Model, now: float) -> Model:
         fixed = (instance.shared and instance.spec.isolation is None) or running.most_per_node
         if fixed and model.config.replicas:
             model = model.with_instance(instance, stale=True)
+        elif _fills_machine(model, instance):
+            model = model.with_instance(placement.fill(instance, running, now))
         elif not instance.shared:
             has_gpu = running.spread_gpus and not (running.info and running.info.device == "CPU")
             gpu_share = model.observed.around.gpu_share * has_gpu

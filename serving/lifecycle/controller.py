@@ -11,17 +11,18 @@ from serving.core.evidence import Evidence
 from serving.core.record import Edit, Record
 from serving.core.reports import GatewayReport, News, Orders, ReplicaReport
 from serving.core.routes import Table
-from serving.core.specs import Listing
+from serving.core.specs import Listing, Spec
 from serving.errors import describe, redact, unusable
-from serving.lifecycle import capacity, explain, routes
+from serving.lifecycle import capacity, explain, parts, routes, shards
 from serving.lifecycle.effects import CountLoad, EditRecord, Effect, Log, Place, Recycle, Scan
 from serving.lifecycle.fleet import Cluster, Fleet
 from serving.lifecycle.journal import Journal
 from serving.lifecycle.records import RecordDraft
-from serving.lifecycle.state import Desired, Model, Observed, Phase, Status, Surroundings
+from serving.lifecycle.state import Desired, Model, Observed, Parts, Phase, Status, Surroundings
 from serving.lifecycle.step import MAX_ENDED, step
 
 _AFTER_ERROR_SECONDS = 5.0
+_NO_PARTS = Parts()
 
 
 @dataclass
@@ -34,6 +35,14 @@ class Entry:
     record: RecordDraft | None = None
     evidence: tuple[tuple[str, int], Evidence] | None = None  # With its instance and stage.
     warnings: tuple[str, ...] = ()  # Those that have been logged.
+
+    def is_configured(self) -> bool:
+        return not (self.desired.removed or self.desired.shard_of)
+
+    def has_parts(self) -> bool:
+        found = [each.traits for each in self.listing.found.values()]
+        live = [each.spec.traits for each in self.status.instances.values()]
+        return self.desired.options.fans_out or any(each.uses for each in (*found, *live))
 
 
 def check(settings: Settings, configs: Iterable[ModelConfig]) -> None:
@@ -53,11 +62,12 @@ class Controller:
         self.on_touch: Callable[[], object] = lambda: None
         self._due: dict[str, float] = {}
         self._around = Surroundings()
+        self._parts: dict[str, Parts] = {}
         self._reconfigured = True
 
     def configs(self) -> tuple[ModelConfig, ...]:
-        shown = (each.desired for name, each in self.entries.items() if name not in self.hidden)
-        return tuple(desired.config for desired in shown if not desired.removed)
+        shown = (each for name, each in self.entries.items() if name not in self.hidden)
+        return tuple(each.desired.config for each in shown if each.is_configured())
 
     def check(self, configs: Sequence[ModelConfig]) -> None:
         check(self.settings, configs)
@@ -65,6 +75,11 @@ class Controller:
         for config in configs:
             if before.get(config.name, config).model_platform != config.model_platform:
                 raise unusable(f"{config.name}: a model's platform cannot change. Use a new name.")
+        removed = before.keys() - {config.name for config in configs}
+        for name in self._parts.keys() & before.keys() - removed if removed else ():
+            for instance in self.entries[name].status.instances.values():
+                if used := removed.intersection(use.name for use in instance.spec.traits.uses):
+                    raise unusable(f"{min(used)} cannot be removed while {name} uses it.")
 
     def configure(self, configs: Sequence[ModelConfig], hidden: Sequence[ModelConfig] = ()) -> None:
         self.check([*configs, *hidden])
@@ -79,7 +94,8 @@ class Controller:
                 self.journal.to_scan.add(name)
             entry.desired = desired
         for name in self.entries.keys() - wanted.keys():
-            self.entries[name].desired = replace(self.entries[name].desired, removed=True)
+            if not (entry := self.entries[name]).desired.shard_of:
+                entry.desired = replace(entry.desired, removed=True)
         self._reconfigured = True
         self.hear(set(self.entries))
 
@@ -99,6 +115,7 @@ class Controller:
             running=self.fleet.observe(name),
             evidence=evidence if trying and key == (trying.instance, trying.stage) else Evidence(),
             around=self._around,
+            parts=self._parts.get(name, _NO_PARTS),
         )
         return Model(entry.desired, observed)
 
@@ -168,17 +185,18 @@ class Controller:
     def tick(self, now: float) -> set[str]:
         """Step the models that are due, and return their names."""
         self.hear(self.fleet.expire(now))
-        due = [name for name, at in self._due.items() if at <= now and name in self.entries]
-        if not (due or self._reconfigured):
+        if not (self._reconfigured or any(at <= now for at in self._due.values())):
             return set()
         self._reconfigured = False
+        self._survey_parts()
+        due = [name for name, at in self._due.items() if at <= now and name in self.entries]
         self._survey()
         published = dict(self.table.models)
         for name in due:
             try:
                 self._step(name, now)
                 model = self.model(name)
-                self._warn(name, () if model.desired.removed else explain.warnings(model, now))
+                self._warn(name, explain.warnings(model, now) if not model.desired.removed else ())
                 published[name] = routes.model_routes(model, self.settings)
             except Exception as error:  # Its last status stands, and the other models go on.
                 self._due[name] = now + _AFTER_ERROR_SECONDS
@@ -186,9 +204,11 @@ class Controller:
                 if name not in published:
                     with suppress(Exception):
                         published[name] = routes.model_routes(self.model(name), self.settings)
+        self._survey_parts()
         ended = [n for n, e in self.entries.items() if e.desired.removed and not e.status.instances]
-        for name in ended[:-MAX_ENDED]:
+        for name in {*ended[:-MAX_ENDED], *[n for n in ended if self.entries[n].desired.shard_of]}:
             del self.entries[name]
+            self._due.pop(name, None)
         published = {
             n: r for n, r in published.items() if n in self.entries and n not in self.hidden
         }
@@ -196,6 +216,42 @@ class Controller:
         if not self.table.serial or (ready, published) != (self.table.ready, self.table.models):
             self.table = Table(self.table.serial + 1, published, ready)
         return set(due)
+
+    def _survey_parts(self) -> None:
+        composites = [name for name, each in self.entries.items() if each.has_parts()]
+        specs = {name: parts.composite_specs(self.model(name)) for name in composites}
+        self._keep_shards(
+            [spec for each in specs.values() for spec in each if spec.options.fans_out]
+        )
+
+        def find(name: str) -> Model | None:
+            is_served = name in self.entries and not self.entries[name].desired.removed
+            return self.model(name) if is_served and name not in self.hidden else None
+
+        before, self._parts = self._parts, parts.survey(specs, find)
+        names = (before.keys() | self._parts.keys()) & self.entries.keys()
+        self.touch(name for name in names if before.get(name) != self._parts.get(name))
+
+    def _keep_shards(self, specs: list[Spec]) -> None:
+        """Have an entry for each shard of these versions, and for no other."""
+        wanted = {
+            each.config.name: each
+            for spec in specs
+            for each in shards.desired(self.entries[spec.model].desired, spec)
+        }
+        self.entries |= {name: Entry(wanted[name]) for name in wanted.keys() - self.entries.keys()}
+        for name, entry in self.entries.items():
+            if of := entry.desired.shard_of:
+                before = entry.desired, entry.listing
+                entry.desired = wanted.get(name) or replace(entry.desired, removed=True)
+                entry.record = entry.record or RecordDraft(Record())
+                if whole := self.entries.get(of.model):
+                    base_path = whole.desired.config.base_path
+                    entry.listing = shards.listing(
+                        entry.desired, entry.listing, base_path, whole.listing
+                    )
+                if before != (entry.desired, entry.listing):
+                    self.hear({name})
 
     def _survey(self) -> None:
         wanted = [each.status for each in self.entries.values() if not each.desired.removed]
@@ -233,7 +289,8 @@ class Controller:
             case Recycle():
                 self._recycle(effect)
             case Scan():
-                self.journal.to_scan.add(name)
+                of = self.entries[name].desired.shard_of
+                self.journal.to_scan.add(of.model if of else name)
             case EditRecord(edit):
                 self.edit_record(name, edit)
             case CountLoad(spec, seconds):

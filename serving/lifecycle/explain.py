@@ -16,7 +16,7 @@ GPU_UNUSABLE = (
 def warnings(model: Model, now: float) -> Iterator[str]:
     """Each is logged once, so its text holds no figure that keeps changing."""
     listing, specific = model.listing, model.config.model_version_policy.specific
-    if listing.problem:
+    if listing.problem and not model.desired.shard_of:
         yield listing.problem + (" What is loaded keeps serving." if model.serving else "")
     for version in model.status.aspired:
         if (found := listing.found.get(version)) and found.problem:
@@ -30,6 +30,8 @@ def warnings(model: Model, now: float) -> Iterator[str]:
                 else "is not loaded"
             )
             yield f"version {version} {state}: {text}"
+        elif version not in model.serving and (wait := model.part_wait(version)) and wait.lasting:
+            yield f"version {version} is not loaded: {wait.why}"
     targets = policy.label_targets(model)
     named = {
         *targets.values(),
@@ -77,6 +79,8 @@ def reasons(model: Model, version: int) -> list[str]:
         found.append("shadow")
     if model.candidate and model.candidate.spec.version == version:
         found.append("candidate")
+    if user := model.observed.parts.kept.get(version):
+        found.append(f"used by {user}")
     return found
 
 

@@ -120,6 +120,7 @@ class Fleet:
             if (
                 is_open
                 and host.spread_gpus == gpu
+                and all(each.platform == spec.platform for each in host.specs.values())
                 and placement.has_room(host.specs.values(), spec)
             ):
                 return host
@@ -176,6 +177,7 @@ class Fleet:
             culprit=tenant.culprit,
             mixing=frozenset().union(*[each.mixing.get(key, ()) for each in holders]),
             calls=calls,
+            room=min((each.room for each in holders), default=0),
             stuck=max((each.stuck.get(key, Stuck()) for each in gateways), default=Stuck()),
         )
 

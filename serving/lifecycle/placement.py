@@ -7,7 +7,7 @@ from dataclasses import replace
 from serving.config.models import ModelConfig, Replicas
 from serving.config.server import ServerConfig
 from serving.core.specs import Reservation, Spec
-from serving.lifecycle.state import Instance
+from serving.lifecycle.state import Instance, Phase, Running
 
 # Small versions share replicas when there are more versions than this.
 FEW = 6
@@ -15,6 +15,7 @@ SMALL_BYTES = 32 << 20
 SHARED_VERSIONS, SHARED_BYTES = 128, 512 << 20
 # So small that any number of versions fit on a GPU. Memory grows on demand.
 AUTOMATIC_GPU_SHARE = 0.01
+_QUIET_SECONDS = 120.0
 
 
 def _asked(spec: Spec, config: ServerConfig) -> Reservation:
@@ -79,3 +80,22 @@ def scale(instance: Instance, limits: Replicas, calls: int, now: float) -> Insta
     else:
         busy_at = instance.busy_at
     return replace(instance, replicas=max(limits.min, min(limits.max, replicas)), busy_at=busy_at)
+
+
+def fill(instance: Instance, running: Running, now: float) -> Instance:
+    """Up while Python limits every replica and calls wait; down after a quiet spell."""
+    count = instance.replicas
+    if instance.phase is not Phase.READY:
+        return instance
+    if running.room and len(running.holders) == count < running.calls:
+        cores = sum({each.node: each.cpus for each in running.holders}.values())
+        return replace(
+            instance, replicas=max(count, min(count + min(count, running.room), cores)), busy_at=now
+        )
+    if count == 1 or now - instance.busy_at < _QUIET_SECONDS / 4:
+        return instance
+    if running.calls >= count:
+        return replace(instance, busy_at=now)
+    if now - instance.busy_at < _QUIET_SECONDS:
+        return instance
+    return replace(instance, replicas=max(running.calls, count // 2, 1), busy_at=now)

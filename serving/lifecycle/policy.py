@@ -101,7 +101,8 @@ def aspire(model: Model, record: Record, ready: Collection[int], now: float) -> 
     offered = (folders.keys() | kept) - out - shadow
     by_policy = select(config.model_version_policy, offered, is_good)
     labels = label_targets(model)
-    pinned = {*labels.values(), *traffic(model, labels), *shadow}
+    named = {*labels.values(), *traffic(model, labels), *shadow}
+    pinned = named | model.observed.parts.kept.keys()
     # A version that was rolled back still answers to a label. One that failed its rollout does not.
     withheld = {
         v for v in out if v not in pinned or (config.rollout and record.rejected[v].fingerprint)
@@ -128,5 +129,7 @@ def aspire(model: Model, record: Record, ready: Collection[int], now: float) -> 
     keep_warm = config.rollout.keep_previous_seconds if config.rollout else 0
     if record.previous not in (None, *withheld, *out) and now < record.promoted_at + keep_warm:
         pinned |= {version for version in (record.previous,) if version is not None}
-    stand_ins = sorted(pinned - withheld - out - shadow, reverse=True)
+    stand_ins = sorted(
+        pinned - withheld - out - shadow - (model.observed.parts.kept.keys() - named), reverse=True
+    )
     return Aspired(by_policy, pinned, candidate, withheld, stand_ins)

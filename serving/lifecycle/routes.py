@@ -34,6 +34,8 @@ def model_routes(model: Model, settings: Settings) -> ModelRoutes:
         experiment=experiment,
         remember_calls=config.rollout is not None,
         logging=logging,
+        platform=config.model_platform,
+        internal=model.desired.shard_of is not None,
     )
 
 
@@ -41,6 +43,7 @@ def _route(model: Model, instance: Instance, settings: Settings) -> Route:
     assert instance.info
     running, batching = model.running(instance), _batching(model, instance.info, settings)
     excluded = tuple(sorted(instance.mixing))
+    unasked = model.config.batching is None and settings.config.enable_batching is None
     return Route(
         instance=instance.id,
         version=instance.spec.version,
@@ -49,6 +52,8 @@ def _route(model: Model, instance: Instance, settings: Settings) -> Route:
         signature_defs=instance.info.signature_defs,
         batching=batching and msgspec.structs.replace(batching, excluded=excluded),
         max_concurrency=model.config.max_concurrency,
+        automatic=instance.info.joins and unasked,
+        on_gpu=instance.info.device == "GPU",
     )
 
 
@@ -79,6 +84,9 @@ def statuses(model: Model) -> tuple[VersionStatus, ...]:
             found[version] = VersionStatus(
                 version, "START", Code.FAILED_PRECONDITION, files.problem
             )
+        elif version not in busy and (wait := model.part_wait(version)):
+            code = Code.FAILED_PRECONDITION if wait.lasting else Code.UNAVAILABLE
+            found[version] = VersionStatus(version, "START", code, wait.why)
         elif files and files.unsettled and version not in busy:
             found[version] = VersionStatus(version, "START", Code.UNAVAILABLE, files.unsettled)
         else:

@@ -15,7 +15,7 @@ from serving.core.routes import Table
 from serving.lifecycle.controller import Controller, Entry
 from serving.lifecycle.fleet import Fleet, Host, Tenant
 from serving.lifecycle.records import RecordDraft
-from serving.lifecycle.state import Desired, Status
+from serving.lifecycle.state import Desired, ShardOf, Status
 
 FORMAT = 1
 
@@ -36,6 +36,7 @@ class ModelState:
     status: Status
     removed: bool = False
     unsaved: Record | None = None  # Its record, while that differs from the state file.
+    shard_of: ShardOf | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ def take(controller: Controller, origin: Origin) -> bytes:
             each.status,
             each.desired.removed or name in controller.hidden,
             each.record.current if each.record and each.record.unsaved else None,
+            each.desired.shard_of,
         )
         for name, each in controller.entries.items()
     }
@@ -103,7 +105,10 @@ def restore(data: bytes, settings: Settings, fleet: Fleet, now: float) -> tuple[
     controller = Controller(settings, fleet)
     for name, saved in snapshot.models.items():
         config = ModelConfig.model_validate_json(saved.config)
-        desired = Desired(config, settings.load_options(config), settings.config, saved.removed)
+        options, shard = settings.load_options(config), saved.shard_of
+        if shard:
+            options = replace(options, shards=shard.count, shard=shard.number)
+        desired = Desired(config, options, settings.config, saved.removed, shard)
         controller.entries[name] = entry = Entry(desired, saved.status)
         if saved.unsaved:
             entry.record = RecordDraft(saved.unsaved)

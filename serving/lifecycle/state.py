@@ -1,5 +1,6 @@
 """What one model's `step` is given, and what it gives. All of it is frozen."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -11,7 +12,16 @@ from serving.core.evidence import Evidence
 from serving.core.record import Record
 from serving.core.reports import Stuck
 from serving.core.routes import Address
-from serving.core.specs import Info, Listing, LoadError, LoadOptions, Reservation, Spec
+from serving.core.specs import Info, Listing, LoadError, LoadOptions, Reservation, Spec, Use
+
+
+@dataclass(frozen=True)
+class ShardOf:
+    model: str
+    version: int
+    fingerprint: str
+    number: int
+    count: int
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,7 @@ class Desired:
     options: LoadOptions
     server: ServerConfig
     removed: bool = False
+    shard_of: ShardOf | None = None
 
 
 class Phase(Enum):
@@ -122,6 +133,7 @@ class Running:
     culprit: bool = False  # It has crashed a shared replica.
     mixing: frozenset[str] = frozenset()
     calls: int = 0
+    room: int = 0  # For more replicas, where Python limits each that there is.
     stuck: Stuck = field(default_factory=Stuck)
 
 
@@ -137,6 +149,22 @@ class Surroundings:
 
 
 @dataclass(frozen=True)
+class Wait:
+    """Why a composite version cannot load yet."""
+
+    why: str
+    lasting: bool  # Waiting alone will not end it.
+
+
+@dataclass(frozen=True)
+class Parts:
+    kept: Mapping[Any, str] = field(
+        default_factory=dict
+    )  # Its versions that a model uses, and which.
+    waits: Mapping[tuple[Use, ...], Wait | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Observed:
     status: Status = field(default_factory=Status)
     listing: Listing = field(default_factory=Listing)
@@ -144,6 +172,7 @@ class Observed:
     running: Mapping[str, Running] = field(default_factory=dict)
     evidence: Evidence = field(default_factory=Evidence)  # Of the present `trying`.
     around: Surroundings = field(default_factory=Surroundings)
+    parts: Parts = field(default_factory=Parts)
 
 
 class Model:
@@ -183,6 +212,19 @@ class Model:
         found, config = self.listing.found.get(version), self.config
         if not found or found.problem:
             return None
+        traits, options, resources = (
+            found.traits,
+            self.desired.options,
+            Reservation(**dict(config.resources)),
+        )
+        if options.fans_out:
+            files = hashlib.sha256(f"{config.name} {config.base_path} {found.fingerprint}".encode())
+            prefix = f"{config.name[:900]}/{version}-{files.hexdigest()[:8]}/shard"
+            names = (f"{prefix}-{n + 1}-of-{options.shards}" for n in range(options.shards))
+            traits, resources = (
+                replace(traits, uses=tuple(Use(n, version) for n in names)),
+                Reservation(),
+            )
         return Spec(
             model=config.name,
             version=version,
@@ -190,10 +232,10 @@ class Model:
             folder=found.folder,
             fingerprint=found.fingerprint,
             size=found.size,
-            traits=found.traits,
+            traits=traits,
             platform=config.model_platform,
-            options=self.desired.options,
-            resources=Reservation(**dict(config.resources)),
+            options=options,
+            resources=resources,
             isolation=config.isolation,
             stamp=found.stamp,
         )
@@ -211,7 +253,18 @@ class Model:
     def files_problem(self, version: int) -> str:
         """Why the files that a version has now cannot serve, if that is known."""
         found, failure = self.listing.found.get(version), self.failure(version)
+        if not failure and (wait := self.part_wait(version)) and wait.lasting:
+            return wait.why
         return failure.error.message if failure else found.problem if found else ""
+
+    def part_wait(self, version: int) -> Wait | None:
+        found = self.listing.found.get(version)
+        spec = found and (found.traits.uses or self.desired.options.fans_out) and self.spec(version)
+        if not spec:
+            return None
+        return self.observed.parts.waits.get(
+            spec.traits.uses, Wait("It waits for its parts.", False)
+        )
 
     def problem(self, version: int) -> str:
         return "" if version in self.serving else self.files_problem(version)

@@ -26,7 +26,7 @@ def step(desired: Desired, observed: Observed, now: float) -> Step:
     if record := Record() if desired.removed else model.record:
         model = _follow_plan(model, record, now, effects)
         model = _divide_traffic(model, record)
-        if not desired.removed:
+        if not (desired.removed or desired.shard_of):
             effects += map(EditRecord, stages.edits(model, record, now))
     model = capacity.adjust(model, now)
     effects.append(Place(capacity.placements(model)))
@@ -84,5 +84,7 @@ def _next_time(model: Model, now: float) -> float | None:
     )
     if unfinished or config.rollout or config.replicas:
         return now + _SOON_SECONDS
+    if any(each.replicas > 1 or model.running(each).room for each in model.serving.values()):
+        return now + 1
     retries = [each.retry_at for each in status.failures.values() if each.retry_at is not None]
     return max(min(retries), now + _SOON_SECONDS) if retries else None

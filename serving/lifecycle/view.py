@@ -34,6 +34,11 @@ def describe(model: Model, warnings: Iterable[str], now: float) -> Json:
     }
 
 
+def describe_shard(model: Model) -> Json:
+    row = next(_versions(model, None), {})
+    return {key: row.get(key) for key in ("state", "reason", "replicas", "memory_bytes")}
+
+
 def history(model: Model) -> list[Json]:
     return list(msgspec.to_builtins(model.record.history)) if model.record else []
 
@@ -97,6 +102,7 @@ def _row(
         "shared": bool(instance and instance.shared),
         "memory_bytes": running.memory,
         "device": info.device if info else "",
+        "placement": list(info.placement) if info else [],
         "note": info.note if info else "",
         "signatures": _signatures(instance) if instance else {},
     }

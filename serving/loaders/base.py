@@ -2,24 +2,36 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
 from serving import plugins
 from serving.core.specs import Inspection, LoadOptions
 from serving.core.tensors import Run, Signature, Tensors
+from serving.errors import ServingError, unusable
 from serving.protocol.signature import signature_def_map
 
 __all__ = ["Inspection", "LoadOptions", "Loader", "Servable"]
 # A version of any platform may have these.
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 BATCHING_FILE = "batching_params.pbtxt"
+_MAIN_FILES = {
+    "saved_model.pb": "tensorflow",
+    "saved_model.pbtxt": "tensorflow",
+    "model.py": "python",
+    "model.onnx": "onnx",
+    "model.tflite": "tflite",
+    "table.npz": "lookup_table",
+    "delta.npz": "lookup_table",
+}
 # What desktops, editors and file servers leave in a folder.
 _LITTER = re.compile(
     r"(^|/)(\.DS_Store|\._[^/]*|Thumbs\.db|desktop\.ini|\.git(keep|ignore)|\.nfs\w+|\.tenserve-\w+"
     r"|\.[^/]*\.sw[op]|[^/]*~|(__MACOSX|__pycache__|\.ipynb_checkpoints)/.*)$"
 )
+# An entry for each thread of this process that is answering calls. Their runs share the cores.
+BUSY_THREADS: list[None] = []
 
 
 class Servable(ABC):
@@ -28,11 +40,19 @@ class Servable(ABC):
     signatures: Mapping[str, Signature]
     problems: Mapping[str, str] = {}  # The signatures that could never run, and why.
     device = ""  # "GPU" or "CPU", where it could have used either.
+    placement: Sequence[str] = ()  # What runs on which runtime, where there was a choice.
+    calls_models = False  # It needs `calling.CALLER`.
     fresh_outputs = False  # No later run writes to an array that `run` has returned.
 
     @abstractmethod
     def run(self, signature: str, inputs: Tensors, outputs: tuple[str, ...]) -> Tensors:
         """Compute `outputs`. The inputs are the signature's, in its order, and may be read-only."""
+
+    def stream(
+        self, signature: str, inputs: Tensors, outputs: tuple[str, ...]
+    ) -> Generator[Tensors, None, None]:
+        """The results of a signature that `streams`. Any thread may ask for the next."""
+        yield self.run(signature, inputs, outputs)
 
     def run_together(self, runs: Sequence[Run]) -> list[Tensors]:
         return [self.keep(self.run(*run)) for run in runs]
@@ -73,6 +93,24 @@ class Loader(Protocol):
 
 def is_litter(name: str) -> bool:
     return bool(_LITTER.search(name))
+
+
+def guess_platform(names: Collection[str]) -> str | None:
+    """By the files in a version."""
+    return next((platform for name, platform in _MAIN_FILES.items() if name in names), None)
+
+
+def inspect_files(
+    platform: str, files: Mapping[str, int], read: Callable[[str], bytes], options: LoadOptions
+) -> Inspection:
+    """As `Loader.inspect`. If the files are another platform's, the error says which."""
+    try:
+        return find_loader(platform).inspect(files, read, options)
+    except ServingError as error:
+        own = any(_MAIN_FILES.get(name) == platform for name in files)
+        if own or platform not in _MAIN_FILES.values() or not (other := guess_platform(files)):
+            raise
+        raise unusable(f"{error} These files need `model_platform: {other}`.") from error
 
 
 def find_loader(platform: str) -> Loader:

@@ -1,7 +1,8 @@
-"""The `lookup_table` platform: keys to vectors, from a table.npz with `keys` and `values`."""
+"""The `lookup_table` platform: keys to vectors, in one replica or spread over shards."""
 
-import zipfile
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,56 +18,127 @@ from serving.core.tensors import (
 )
 from serving.errors import unusable
 from serving.loaders.base import Inspection, LoadOptions, Servable
-from serving.protocol.signature import PROTO_TYPES
+from serving.loaders.calling import CALLER, MODELS, Caller
+from serving.loaders.table import keys as key_arrays
+from serving.loaders.table.files import (
+    BASES_FILE,
+    BASES_FOLDER,
+    DELTA_FILE,
+    TABLE_FILE,
+    open_layers,
+    read_bases,
+)
+from serving.loaders.table.table import Table
 
-TABLE_FILE = "table.npz"
+_DESCRIBE = "describe"  # A shard's second signature.
 
 
 class LookupTableLoader:
     def inspect(
         self, files: Mapping[str, int], read: Callable[[str], bytes], options: LoadOptions
     ) -> Inspection:
-        if not files.get(TABLE_FILE):
+        if files.get(TABLE_FILE):
+            return Inspection(used=frozenset([TABLE_FILE]))
+        if DELTA_FILE not in files:
             raise unusable(f"{TABLE_FILE} is missing.")
-        return Inspection(used=frozenset([TABLE_FILE]))
+        if BASES_FILE not in files:
+            raise unusable(f"{DELTA_FILE} names no base. Add it with `tenserve publish --delta`.")
+        bases = {
+            f"{BASES_FOLDER}/{name}": base for name, base in read_bases(read(BASES_FILE)).items()
+        }
+        for name, base in bases.items():
+            if name not in files:
+                raise unusable(
+                    f"It is a delta on version {base.folder}, which is missing. Put that back, "
+                    "or publish the whole table."
+                )
+        return Inspection(used=frozenset([DELTA_FILE, BASES_FILE, *bases]))
 
     def load(self, path: Path, options: LoadOptions) -> Servable:
-        if not zipfile.is_zipfile(path / TABLE_FILE):
-            raise unusable(f"{TABLE_FILE} is cut short, or was not written by np.savez.")
-        with np.load(path / TABLE_FILE) as arrays:
-            if not {"keys", "values"} <= set(arrays):
-                raise unusable(f"{TABLE_FILE} needs the arrays `keys` and `values`.")
-            return LookupTable(arrays["keys"], arrays["values"])
+        if options.fans_out:
+            return ShardedTable()
+        return LookupTable(
+            Table(open_layers(path), options.shard or 0, options.shards), options.shards > 1
+        )
 
 
-class LookupTable(Servable):
+class _Lookup(Servable):
     fresh_outputs = True
 
-    def __init__(self, keys: Tensor, values: Tensor) -> None:
-        if keys.ndim != 1 or keys.dtype.kind not in "SUiu":
-            raise unusable("`keys` must be a list of strings or of integers.")
-        if not len(keys) or values.shape[:1] != keys.shape or values.dtype not in PROTO_TYPES:
-            raise unusable("`values` must be numbers, with one row for each of at least one key.")
-        listed = (np.char.encode(keys) if keys.dtype.kind == "U" else keys).tolist()
-        self._rows = {key: row for row, key in enumerate(listed)}
-        if len(self._rows) != len(keys):
-            raise unusable("`keys` has repeats.")
-        self._values = values
-        key_type = STRING if keys.dtype.kind in "SU" else np.dtype(np.int64)
+    def __init__(self, width: int, values: Tensor) -> None:
+        """`width` is that of the longest key, or 0 for integers. `values` need have no rows."""
+        self._width, self._zero = width, np.zeros((1, *values.shape[1:]), values.dtype)
         outputs = {
             "values": TensorSpec(values.dtype, (-1, *values.shape[1:])),
             "found": TensorSpec(np.dtype(bool), (-1,)),
         }
-        inputs = {"keys": TensorSpec(key_type, (-1,))}
+        inputs = {"keys": TensorSpec(STRING if width else np.dtype(np.int64), (-1,))}
         self.signatures = {DEFAULT_SIGNATURE: Signature(inputs, outputs, rows=PROVEN)}
 
     def run(self, signature: str, inputs: Tensors, outputs: tuple[str, ...]) -> Tensors:
         keys = inputs["keys"]
-        rows = np.array([self._rows.get(key, -1) for key in keys.ravel().tolist()], np.int64)
-        values = self._values[rows]
-        values[rows < 0] = 0
+        values, found = self._look_up(keys.ravel(), *key_arrays.asked(keys, self._width))
         results = {
             "values": values.reshape(keys.shape + values.shape[1:]),
-            "found": (rows >= 0).reshape(keys.shape),
+            "found": found.reshape(keys.shape),
         }
         return {name: results[name] for name in outputs}
+
+    def _look_up(
+        self, given: Tensor, keys: Tensor, possible: Tensor | bool
+    ) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+
+class LookupTable(_Lookup):
+    def __init__(self, table: Table, is_shard: bool) -> None:
+        super().__init__(table.keys.itemsize * (table.keys.dtype.kind == "S"), table.values)
+        self._table = table
+        self._description = {"width": np.asarray(self._width, np.int64), "values": self._zero}
+        if is_shard:
+            specs = {name: TensorSpec(each.dtype) for name, each in self._description.items()}
+            self.signatures = {**self.signatures, _DESCRIBE: Signature({}, specs)}
+
+    def run(self, signature: str, inputs: Tensors, outputs: tuple[str, ...]) -> Tensors:
+        return (
+            self._description if signature == _DESCRIBE else super().run(signature, inputs, outputs)
+        )
+
+    def _look_up(
+        self, given: Tensor, keys: Tensor, possible: Tensor | bool
+    ) -> tuple[Tensor, Tensor]:
+        rows, found = self._table.find(keys)
+        found &= possible
+        values = (self._table.values if len(self._table.values) else self._zero).take(rows, 0)
+        values[~found] = 0
+        return values, found
+
+
+class ShardedTable(_Lookup):
+    """Holds no rows. Its parts are the shards of its own version."""
+
+    calls_models = True
+
+    def __init__(self) -> None:
+        self._models = models = MODELS.get()
+        self._shards = [each.name for each in models.uses]
+        self._threads = ThreadPoolExecutor(16 * len(self._shards))
+        described = [models.predict(Caller(), name, {}, _DESCRIBE) for name in self._shards]
+        super().__init__(max(int(each["width"]) for each in described), described[0]["values"])
+
+    def _look_up(
+        self, given: Tensor, keys: Tensor, possible: Tensor | bool
+    ) -> tuple[Tensor, Tensor]:
+        owners, ask = (
+            key_arrays.shard_of(keys, len(self._shards)),
+            partial(self._models.predict, CALLER.get()),
+        )
+        values, found = np.repeat(self._zero, len(keys), 0), np.zeros(len(keys), bool)
+        places = {
+            self._shards[shard]: np.flatnonzero(owners == shard) for shard in np.unique(owners)
+        }
+        requests = [{"keys": given[each]} for each in places.values()]
+        answers = (self._threads.map if len(places) > 1 else map)(ask, places, requests)
+        for each, answer in zip(places.values(), answers, strict=True):
+            values[each], found[each] = answer["values"], answer["found"]
+        return values, found

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from itertools import accumulate, pairwise
+from typing import Any, ClassVar
 
 import msgspec
 
 from serving.core.routes import ModelSpec
 from serving.core.specs import LoadOptions
-from serving.core.tensors import Run, Signature, Tensors
+from serving.core.tensors import Run, Signature, Tensors, slice_rows
 from serving.protocol.wire import Buffer
 
 
@@ -36,6 +37,7 @@ class Codec(ABC):
     name: ClassVar[str]  # Identifies it in a Call.
     protocol: ClassVar[str]
     operation: ClassVar[str]
+    streams: ClassVar[bool] = False  # A call may have any number of replies.
 
     def __init__(self, served: Served) -> None:
         self.served = served
@@ -55,3 +57,16 @@ class Codec(ABC):
 
     @abstractmethod
     def encode(self, request: Request, results: list[Tensors]) -> bytes: ...
+
+    def encode_end(self, request: Request) -> bytes:
+        """What follows the last result of a stream, if anything."""
+        return b""
+
+    def decode_together(self, bodies: list[Any]) -> tuple[Request, list[int]] | None:
+        """Several calls as one run of all their rows, with each call's rows. It may raise."""
+        return None
+
+    def encode_apart(self, request: Request, outputs: Tensors, sizes: list[int]) -> list[bytes]:
+        """The reply to each call of `decode_together`."""
+        ranges = pairwise(accumulate(sizes, initial=0))
+        return [self.encode(request, [slice_rows(outputs, *each)]) for each in ranges]

@@ -4,7 +4,9 @@ import binascii
 import math
 import warnings
 from contextlib import suppress
+from functools import partial
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ from serving.protocol.json_document import Block, parse
 _NUMPY = orjson.OPT_SERIALIZE_NUMPY
 _LETTER_N = ord("n")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_FROM_B64 = partial(binascii.a2b_base64, strict_mode=True)
 _FLOAT64 = np.dtype(np.float64)
 _WIDE_FLOATS = (np.dtype(np.float32), _FLOAT64)
 _NUMBERS, _INTEGERS, _BOOLEANS, _LISTS = {float, int}, {int}, {bool}, {list}
@@ -89,6 +92,11 @@ def decode(value: Any, dtype: np.dtype[Any]) -> Tensor:
 def _leaves(values: list[Any], types: set[type], dtype: np.dtype[Any]) -> Tensor:
     kind = dtype.kind
     if kind == "O":
+        if types == {dict} and set(map(len, values)) == {1}:
+            with suppress(KeyError, TypeError, ValueError):
+                return np.fromiter(
+                    map(_FROM_B64, map(itemgetter("b64"), values)), STRING, len(values)
+                )
         convert = str.encode if types == {str} else to_bytes
         return np.fromiter(map(convert, values), STRING, len(values))
     allowed = _BOOLEANS if kind == "b" else _INTEGERS if kind in "iu" else _NUMBERS
@@ -160,8 +168,15 @@ def encode(tensor: Tensor, name: str) -> bytes:
 
 
 def encode_rows(tensor: Tensor, name: str) -> list[bytes]:
-    if tensor.ndim == 1 and tensor.size and tensor.dtype.kind != "O":
-        return encode(tensor, name)[1:-1].split(b",")
+    if tensor.size and tensor.dtype.kind != "O":
+        end, start = b"]" * (tensor.ndim - 1), b"[" * (tensor.ndim - 1)
+        return (
+            encode(tensor, name)[1:-1]
+            .replace(b"%b,%b" % (end, start), b"%b\n%b" % (end, start))
+            .split(b"\n")
+        )
+    if tensor.size and (texts := _as_text(tensor, name.endswith("_bytes"))) is not None:
+        return list(map(orjson.dumps, texts.tolist()))
     return [encode(tensor[row, ...], name) for row in range(len(tensor))]
 
 
@@ -176,5 +191,16 @@ def text_or_b64(value: bytes) -> str | dict[str, str]:
         return _b64(value)
 
 
+def _as_text(tensor: Tensor, binary: bool) -> Tensor | None:
+    with suppress(UnicodeDecodeError):
+        if not binary:
+            return np.fromiter(map(bytes.decode, tensor.flat), object, tensor.size).reshape(
+                tensor.shape
+            )
+    return None
+
+
 def _encode_strings(tensor: Tensor, binary: bool) -> bytes:
+    if (texts := _as_text(tensor, binary)) is not None:
+        return orjson.dumps(texts.tolist())
     return orjson.dumps(tensor.tolist(), default=_b64 if binary else text_or_b64)

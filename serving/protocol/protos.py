@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from serving.errors import invalid
@@ -55,13 +55,6 @@ SavedModel = _message("SavedModel")
 SignatureDef = _message("SignatureDef")
 TensorProto = _message("TensorProto")
 DATA_TYPE = POOL.FindEnumTypeByName("tensorflow.DataType")
-
-# Reads a request's model_spec, which is field 1 in all but MultiInference, as bytes.
-_first = {"name": "parts", "number": 1, "label": "LABEL_REPEATED", "type": "TYPE_BYTES"}
-_file: Any = {"name": "first_field", "message_type": [{"name": "Request", "field": [_first]}]}
-_own_pool = descriptor_pool.DescriptorPool()
-_own_pool.Add(descriptor_pb2.FileDescriptorProto(**_file))
-FirstField = message_factory.GetMessageClass(_own_pool.FindMessageTypeByName("Request"))
 
 
 def parse(message_type: Any, data: bytes | memoryview) -> Any:

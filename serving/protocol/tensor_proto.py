@@ -11,7 +11,7 @@ from serving.errors import Code, ServingError, invalid
 from serving.protocol import protos, wire
 from serving.protocol.signature import NUMPY_TYPES, PROTO_TYPES, type_name
 
-_FIELDS: dict[np.dtype[Any], str] = {
+FIELDS: dict[np.dtype[Any], str] = {
     **{np.dtype(name): "int_val" for name in ("int8", "int16", "int32", "uint8", "uint16")},
     **{np.dtype(name): f"{name}_val" for name in ("int64", "uint32", "uint64", "bool")},
     np.dtype("float16"): "half_val",
@@ -53,7 +53,7 @@ def decode(proto: Any, max_bytes: int, content: wire.Buffer | None = None) -> Te
     extent = count or math.prod(filter(None, shape))
     if extent * (_STRING_BYTES if dtype is STRING else dtype.itemsize) > max_bytes:
         raise _too_large(shape)
-    values = _strings(bytes(content), count) if content else _typed_values(proto, dtype)
+    values = _strings(bytes(content), count) if content else typed_values(proto, dtype)
     if len(values) > count:
         raise invalid(f"{len(values)} values do not fit the shape {shape}.")
     if len(values) < count:
@@ -86,8 +86,8 @@ def _strings(content: bytes, count: int) -> Tensor:
     return values
 
 
-def _typed_values(proto: Any, dtype: np.dtype[Any]) -> Tensor:
-    name = _FIELDS[dtype]
+def typed_values(proto: Any, dtype: np.dtype[Any]) -> Tensor:
+    name = FIELDS[dtype]
     for descriptor, _ in proto.ListFields():
         if descriptor.name.endswith("_val") and descriptor.name != name:
             raise invalid(f"{type_name(proto.dtype)} values go in {name}, not {descriptor.name}.")
@@ -118,7 +118,7 @@ def head(dtype: np.dtype[Any], shape: tuple[int, ...], as_content: bool) -> tupl
     proto.tensor_shape.SetInParent()
     for size in shape:
         proto.tensor_shape.dim.add(size=size)
-    number = CONTENT_FIELD if as_content and dtype != STRING else _RAW_FIELDS.get(_FIELDS[dtype])
+    number = CONTENT_FIELD if as_content and dtype != STRING else _RAW_FIELDS.get(FIELDS[dtype])
     size = math.prod(shape) * dtype.itemsize
     if number and size:
         return proto.SerializeToString() + wire.field_head(number, size), size
@@ -129,7 +129,7 @@ def encode(tensor: Tensor, as_content: bool = False) -> bytes:
     start, raw_size = head(tensor.dtype, tensor.shape, as_content)
     if raw_size:
         return start + tensor.tobytes()
-    name = _FIELDS[tensor.dtype]
+    name = FIELDS[tensor.dtype]
     flat = (tensor.view(np.uint16) if name == "half_val" else tensor).ravel()
     if name != "string_val" and len(flat) > _MANY_INTEGERS:
         number = protos.TensorProto.DESCRIPTOR.fields_by_name[name].number

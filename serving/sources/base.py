@@ -1,5 +1,6 @@
 """What a kind of storage implements, and the two that tenserve ships. See docs/extending.md."""
 
+import base64
 import hashlib
 import os
 import shutil
@@ -21,6 +22,8 @@ class File(NamedTuple):
     stamp: str  # Changes when the content does: a time or an ETag.
     changed_at: float = 0.0  # When it was last written, if that is known.
     format_1_stamp: str = ""  # What state files of format 1 knew it by, if not by `stamp`.
+    checksum: str = ""  # What the store says is its MD5, in hex, or its ETag.
+    folder: str = ""  # If it lies in another version's.
 
 
 class Source(Protocol):
@@ -109,7 +112,21 @@ class FsspecSource:
 def _file(info: Mapping[str, Any]) -> File:
     """On GCS an etag changes with an object's metadata too, and its generation does not."""
     stamp = str(next((info[key] for key in _STAMPS if info.get(key)), ""))
-    return File(info["size"], str(info.get("generation") or stamp), _written_at(info), stamp)
+    return File(
+        info["size"],
+        str(info.get("generation") or stamp),
+        _written_at(info),
+        stamp,
+        _checksum(info),
+    )
+
+
+def _checksum(info: Mapping[str, Any]) -> str:
+    """From GCS, Azure or S3."""
+    md5 = base64.b64decode(info.get("md5Hash") or "") or (info.get("content_settings") or {}).get(
+        "content_md5"
+    )
+    return bytes(md5).hex() if md5 else str(info.get("ETag") or "").strip('"')
 
 
 def _written_at(info: Mapping[str, object]) -> float:

@@ -13,7 +13,7 @@ from pathlib import Path
 from serving.core.specs import Spec
 from serving.errors import Code, ServingError, unusable
 from serving.locks import locked
-from serving.sources import contents
+from serving.sources import bases, contents, reuse
 from serving.sources.base import File, Source, open_source
 from serving.storage import local_path, private_folder
 
@@ -21,7 +21,7 @@ _PARALLEL_DOWNLOADS = 8
 
 
 def _unchanged_files(source: Source, spec: Spec) -> dict[str, File]:
-    files = source.files(spec.folder)
+    files = bases.all_files(source, spec.folder)
     if (
         contents.stamp(contents.used_files(files, spec.traits)) != spec.stamp
         and contents.fingerprint(source, spec.folder, files, spec.traits, {}) != spec.fingerprint
@@ -75,18 +75,25 @@ def _download(source: Source, spec: Spec, files: dict[str, File], entry: Path) -
         if name not in folders:  # Some stores list a folder as an empty file.
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
             if files[name].size:
-                source.download(spec.folder, name, partial / name)
+                place = bases.locate(spec.folder, name, files[name])
+                known = reuse.Known(entry.parent, spec.base_path, place, files[name])
+                if not known.link_to(partial / name):
+                    source.download(*place, partial / name)
+                    downloaded[name] = known
             else:  # It may be the marker of an empty folder, which Azure lists but cannot give.
                 (partial / name).touch()
             if (partial / name).stat().st_size != files[name].size:
                 raise ServingError(Code.DATA_LOSS, f"The download of {name} was cut short.")
 
+    downloaded: dict[str, reuse.Known] = {}
     folders = {str(parent) for name in files for parent in Path(name).parents}
     shutil.rmtree(partial, ignore_errors=True)
     pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
     try:
         list(pool.map(fetch, files))
         _unchanged_files(source, spec)
+        for name, known in downloaded.items():
+            known.remember(partial / name)
         partial.rename(entry)
     finally:
         pool.shutdown(cancel_futures=True)
@@ -107,7 +114,7 @@ def evict(cache: Path, limit: int) -> None:
     total = sum(size for _, size, _ in entries)
     for _, size, lock in sorted(entries):
         if total <= limit:
-            return
+            break
         with suppress(BlockingIOError), locked(lock, fcntl.LOCK_EX | fcntl.LOCK_NB):
             shutil.rmtree(lock.with_suffix(".partial"), ignore_errors=True)
             with suppress(FileNotFoundError):
@@ -115,3 +122,4 @@ def evict(cache: Path, limit: int) -> None:
             lock.with_suffix(".download").unlink(missing_ok=True)
             lock.unlink()
             total -= size
+    reuse.forget_unused(cache)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from serving.loaders.base import BATCHING_FILE, WARMUP_FILE, Inspection, is_litter
 from serving.sources.base import File, LocalSource, Source
+from serving.sources.bases import locate
 
 Digests = dict[tuple[str, File], str]
 # Above this, a store's own stamps stand for the contents.
@@ -41,7 +42,7 @@ def fingerprint(
     used = used_files(files, traits)
     to_read = [(name, file) for name, file in used.items() if name not in traits.checksummed]
     if isinstance(source, LocalSource):
-        digests = {key: known.get(key) or source.digest(folder, key[0]) for key in to_read}
+        digests = {key: known.get(key) or source.digest(*locate(folder, *key)) for key in to_read}
     elif len(to_read) > _MAX_REMOTE_FILES or sum(f.size for _, f in to_read) > _MAX_REMOTE_BYTES:
         digests = {key: key[1].stamp for key in to_read}
     else:
@@ -53,4 +54,6 @@ def fingerprint(
 
 def _read_digest(source: Source, folder: str, name: str, file: File) -> str:
     # An empty one may be the marker of a folder, which Azure lists but cannot give.
-    return hashlib.sha256(source.read(folder, name) if file.size else b"").hexdigest()
+    return hashlib.sha256(
+        source.read(*locate(folder, name, file)) if file.size else b""
+    ).hexdigest()

@@ -5,14 +5,13 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
 from itertools import count
 from pathlib import Path
 
 from fsspec.callbacks import Callback
 
 from serving.errors import Code, ServingError, redact, unusable
-from serving.loaders.base import LoadOptions, find_loader
+from serving.loaders.base import LoadOptions, guess_platform, inspect_files
 from serving.sources.arrival import MANIFEST, UPLOADING, manifest
 from serving.sources.base import LocalSource, open_source
 from serving.sources.scan import explain_mistake, version_folders
@@ -21,17 +20,23 @@ from serving.storage import create_once, local_path, open_store
 Progress = Callable[[int], object]  # Told of each further number of bytes.
 
 
-def check_export(export: Path, platform: str, options: LoadOptions) -> dict[str, int]:
-    """The sizes of its files."""
+def export_files(export: Path) -> dict[str, int]:
+    """Their sizes."""
     if not export.is_dir():
         raise unusable(explain_mistake(str(export), ()) or f"{export} is not a folder.")
-    source = LocalSource(str(export))
-    sizes = {name: file.size for name, file in source.files(".").items() if name != MANIFEST}
-    find_loader(platform).inspect(sizes, partial(source.read, "."), options)
+    files = LocalSource(str(export)).files(".")
+    return {name: file.size for name, file in files.items() if name != MANIFEST}
+
+
+def check_export(export: Path, platform: str | None, options: LoadOptions) -> dict[str, int]:
+    """The sizes of its files. With no platform, those tell it."""
+    sizes = export_files(export)
+    platform = platform or guess_platform(sizes) or "tensorflow"
+    inspect_files(platform, sizes, lambda name: (export / name).read_bytes(), options)
     return sizes
 
 
-def _taken(base_path: str) -> dict[int, str]:
+def taken_versions(base_path: str) -> dict[int, str]:
     try:
         children = open_source(base_path).children()
     except FileNotFoundError:
@@ -42,7 +47,7 @@ def _taken(base_path: str) -> dict[int, str]:
 
 
 def _free_numbers(base_path: str, version: int | None) -> Iterator[int]:
-    taken = _taken(base_path)
+    taken = taken_versions(base_path)
     if version is None:
         yield from count(max(taken, default=0) + 1)
     elif version not in taken:

@@ -7,10 +7,10 @@ from functools import partial
 
 from serving.core.specs import Found, Listing
 from serving.errors import ServingError, describe, redact, unusable
-from serving.loaders.base import LoadOptions, find_loader
+from serving.loaders.base import LoadOptions, inspect_files
 from serving.loaders.tensorflow.saved_model import KERAS_CURE, KERAS_SUFFIXES
 from serving.logs import logger, traceback_of
-from serving.sources import arrival, contents
+from serving.sources import arrival, bases, contents
 from serving.sources.base import File, Source, open_source
 
 _NOT_QUIET = (
@@ -128,7 +128,7 @@ class Scanner:
             return before
         source = open_source(self._base_path)
         try:
-            files = source.files(folder)
+            files = bases.all_files(source, folder)
         except (OSError, ServingError) as error:
             if before and not before.problem and not isinstance(error, FileNotFoundError):
                 return before  # A failed listing says nothing of the files.
@@ -176,7 +176,7 @@ class Scanner:
         sizes = {name: file.size for name, file in files.items()}
         try:
             read = partial(source.read, folder)
-            traits = find_loader(self._platform).inspect(sizes, read, self._options)
+            traits = inspect_files(self._platform, sizes, read, self._options)
         except ServingError as error:
             return replace(found, problem=error.message)
         used = contents.used_files(files, traits)

@@ -40,7 +40,9 @@ class SocketLane(Lane, asyncio.Protocol):
         super().__init__(owner, replica)
         self._transport: Any = None
         self._early: Message | None = None
-        self._received = bytearray()
+        self._wanted, self._held, self._tail = FRAME_HEAD.size, 0, -1
+        self._pieces: list[memoryview] = []
+        self._replies: list[Reply] = []
         self._closed = False
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
@@ -75,22 +77,40 @@ class SocketLane(Lane, asyncio.Protocol):
         self._transport.writelines((FRAME_HEAD.pack(len(head), len(tail)), head, tail))
 
     def data_received(self, data: bytes) -> None:
-        buffer: Any = data
-        if self._received:
-            self._received += data
-            buffer = self._received
-        view, at = memoryview(buffer), 0
-        while len(view) - at >= FRAME_HEAD.size:
-            size, tail = FRAME_HEAD.unpack_from(view, at)
-            start = at + FRAME_HEAD.size
-            if len(view) < start + size + tail:
-                break
-            replies, at = calls.decode_replies(view[start : start + size]), start + size + tail
-            if tail:
-                replies[-1].body = bytes(view[at - tail : at])
-            self.owner.answered(self, replies)
-        if buffer is not data or at < len(view):
-            self._received = bytearray(view[at:]) if at or buffer is data else buffer
+        view = memoryview(data)
+        whole = FRAME_HEAD.pack(max(len(data) - FRAME_HEAD.size, 1), 0)
+        if (
+            self._tail < 0
+            and not self._held
+            and len(data) > FRAME_HEAD.size
+            and data.startswith(whole)
+        ):  # As most are.
+            return self.owner.answered(self, calls.decode_replies(view[FRAME_HEAD.size :]))
+        while len(view) >= self._wanted - self._held:
+            piece, view = view[: self._wanted - self._held], view[self._wanted - self._held :]
+            if self._pieces:
+                self._take(b"".join([*self._pieces, piece]))
+            else:
+                self._take(piece)
+        if view:
+            self._pieces.append(view)
+            self._held += len(view)
+
+    def _take(self, part: bytes | memoryview) -> None:
+        """The next part of a frame: its sizes, its replies, or the last one's body."""
+        self._pieces, self._held, replies = [], 0, self._replies
+        if replies:
+            replies[-1].body = bytes(part)
+        elif self._tail < 0:
+            self._wanted, self._tail = FRAME_HEAD.unpack(part)
+            return
+        else:
+            replies = calls.decode_replies(part)
+            if self._tail:
+                self._wanted, self._replies = self._tail, replies
+                return
+        self._wanted, self._tail, self._replies = FRAME_HEAD.size, -1, []
+        self.owner.answered(self, replies)
 
     def connection_lost(self, error: Exception | None) -> None:
         if not self._closed:

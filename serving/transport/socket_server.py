@@ -23,13 +23,28 @@ class _Connection:
     shared_since: float = 0.0  # When it began a message of several calls.
 
     def send(self, replies: list[Reply]) -> None:
-        tail = b""
-        if len(replies[-1].body) > LARGE_BODY:
-            tail, replies[-1].body = replies[-1].body, b""
+        """Each large body ends a frame."""
+        first = 0
+        for last, reply in enumerate(replies, 1):
+            if len(tail := reply.body) > LARGE_BODY:
+                reply.body = b""
+                self._send_frame(replies[first:last], tail)
+                first = last
+        if first < len(replies):
+            self._send_frame(replies[first:], b"")
+
+    def _send_frame(self, replies: list[Reply], tail: bytes) -> None:
         head = calls.encode(replies)
-        self.socket.sendall(FRAME_HEAD.pack(len(head), len(tail)) + head)
-        if tail:
-            self.socket.sendall(tail)
+        head = FRAME_HEAD.pack(len(head), len(tail)) + head
+        if not tail:
+            return self.socket.sendall(head)
+        sent = self.socket.sendmsg([head, tail])
+        if sent < len(head) + len(tail):
+            self.socket.sendall(
+                memoryview(head + tail)[sent:]
+                if sent < len(head)
+                else memoryview(tail)[sent - len(head) :]
+            )
 
 
 class SocketServer:

@@ -30,7 +30,23 @@ class Admin:
     def _view(self, name: str) -> Json:
         model, unsaved = self._model(name), self._control.records.problems.get(name)
         warnings = filter(None, (*self._controller.entries[name].warnings, unsaved))
-        return view.describe(model, warnings, time.time())
+        described = view.describe(model, warnings, time.time())
+        for row in described["versions"] if model.config.shards > 1 else ():
+            spec = (
+                model.serving[row["version"]].spec
+                if row["version"] in model.serving
+                else model.spec(row["version"])
+            )
+            names = (
+                [use.name for use in spec.traits.uses if use.name in self._controller.entries]
+                if spec
+                else []
+            )
+            row["shards"] = [view.describe_shard(self._controller.model(each)) for each in names]
+            described["warnings"] += [
+                f"{n}: {text}" for n in names for text in self._controller.entries[n].warnings
+            ]
+        return described
 
     def describe(self, name: str | None) -> Json:
         if name is not None:

@@ -7,12 +7,13 @@ from typing import Protocol
 import msgspec
 
 from serving.config.settings import Listener, Settings
-from serving.core.reports import Assignment, Staging
+from serving.core.reports import SIBLING, Assignment, GatewayReport, Staging, first_sibling
 from serving.core.specs import Reservation
 from serving.lifecycle.fleet import Cluster, Fleet, Host
 
 # A gateway outlives its node's last replica by this long, so that a swap does not close it.
 _GATEWAY_LINGER_SECONDS = 20.0
+_BUSY, _IDLE = 0.85, 0.4  # Shares of a core.
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Apps:
     def __init__(self, fleet: Fleet, settings: Settings, head: str) -> None:
         self._fleet, self._settings, self._head = fleet, settings, head
         self._nodes = {head: 0.0}  # When each last held a replica.
+        self._counts: dict[str, int] = {}  # Of gateways, by the name of a node's first.
         # A slow hash, since Ray stores the name, and a quick one would let keys be guessed.
         kind = fleet.release, settings.listener, settings.secrets
         data = msgspec.msgpack.encode(kind, order="deterministic")
@@ -81,7 +83,34 @@ class Apps:
         if (heard := fleet.gateways.get(name)) and (heard[1].listening or heard[1].port_taken):
             return []
         prefix = gateway_prefix(fleet.prefix, node)
-        return [app for app in fleet.cluster.apps if app.startswith(prefix) and app != name]
+        return [
+            app
+            for app in fleet.cluster.apps
+            if app.startswith(prefix) and first_sibling(app) != name
+        ]
+
+    def _siblings(self, name: str) -> list[GatewayReport]:
+        """Those that listen, with the gateway `name` itself."""
+        reports = (report for _, report in self._fleet.gateways.values() if report.listening)
+        return [each for each in reports if first_sibling(each.name) == first_sibling(name)]
+
+    def _count(self, node: str) -> int:
+        """It never falls, since a node's counters would fall with it."""
+        name = self._gateway_name(node)
+        listening = self._siblings(name)
+        known = sum(first_sibling(app) == name for app in self._fleet.cluster.apps)
+        count = max(self._counts.get(name, 1), known)
+        if asked := self._settings.listener.gateways_per_node:
+            count = asked if listening else count  # The first binds the ports.
+        elif len(listening) == count and all(e.room and e.busy > _BUSY for e in listening):
+            count = max(count, min(count + min(count, listening[0].room), listening[0].cpus // 2))
+        self._counts[name] = count
+        return count
+
+    def balance(self, report: GatewayReport) -> tuple[bool, bool]:
+        """Whether a gateway has siblings, and whether one is so idle that it should take more."""
+        loads = [each.busy for each in self._siblings(report.name)]
+        return len(loads) > 1, len(loads) > 1 and report.busy > _BUSY and min(loads) < _IDLE
 
     def wanted(self, now: float) -> Wanted:
         fleet = self._fleet
@@ -95,7 +124,9 @@ class Apps:
         for node in self._nodes:
             wanted |= dict.fromkeys(self._outgoing(node))
             gateway = GatewayApp(self._settings.listener, node, node == self._head)
-            wanted[self._gateway_name(node)] = gateway
+            name = self._gateway_name(node)
+            wanted[name] = gateway
+            wanted |= {f"{name}{SIBLING}{n}": gateway for n in range(1, self._count(node))}
         return wanted
 
     def _host_app(self, host: Host) -> HostApp | None:

@@ -124,7 +124,7 @@ class Pollers:
         to_scan, controller.journal.to_scan = controller.journal.to_scan, set()
         for name in stepped | to_scan:
             entry, poller = controller.entries.get(name), pollers.get(name)
-            desired = entry.desired if entry and not entry.desired.removed else None
+            desired = entry.desired if entry and entry.is_configured() else None
             if poller and not (
                 desired and poller.key == (desired.config.base_path, desired.options)
             ):

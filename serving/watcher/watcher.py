@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from serving.config import model_file
@@ -75,7 +76,8 @@ class Watcher:
             hurried = self._stopping or report.stopped or not report.listening
             await control.next_table(0.1 if hurried else 1.0 if report.load or scales else 3.0)
         is_new = control.table and control.table.serial != report.serial
-        return pack(Update(control.table if is_new else None, self._stopping))
+        table = control.table if is_new else None
+        return pack(Update(table, self._stopping, *control.apps.balance(report)))
 
     def lost(self, instance: str, alone: bool) -> None:
         self._controller.hear_loss(instance, alone)
@@ -114,6 +116,7 @@ class Watcher:
         controller = self._controller
         heard = controller.fleet.gateways.get(self.head_gateway())
         waiting = [] if controller.table.ready else controller.waiting_for()
-        return Progress(
-            self._log.take(), heard and heard[1], waiting, self._control.records.is_saved()
-        )
+        report = heard and heard[1]
+        if report and any(each.listening for _, each in controller.fleet.gateways.values()):
+            report = replace(report, stopped=False)  # Another is still finishing its calls.
+        return Progress(self._log.take(), report, waiting, self._control.records.is_saved())

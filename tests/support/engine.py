@@ -45,14 +45,15 @@ def run(servable, signature="serving_default", **inputs):
     return servable.run(signature, inputs, servable.signatures[signature].output_names)
 
 
-def answer(runner, signature, inputs, batching=None, options=None, seconds=9):
+def answer(runner, signature, inputs, batching=None, options=None, seconds=9, automatic=False):
     """The replies to one message, which has a call for each of `inputs`."""
     bodies = [json.dumps({"signature_name": signature, "inputs": each}).encode() for each in inputs]
     calls = deque(
         Call("rest/predict", memoryview(b), options, i, seconds) for i, b in enumerate(bodies)
     )
     done = deque()
-    runner.answer(calls, done, None if batching is None else BatchingConfig(**batching).settings())
+    settings = None if batching is None else BatchingConfig(**batching).settings()
+    runner.answer(calls, done, settings, automatic)
     return sorted(done, key=lambda reply: reply.index)
 
 

@@ -107,7 +107,10 @@ class InProcess(Client):
         for name, app in wanted.items():
             if name not in self.apps and isinstance(app, HostApp):
                 address = Address(name, self.head, f"{self._node}/{name}", 2)
-                folders, check_in = Folders(self._node, self._node), partial(self._ask, "check_in")
+                folders, check_in = (
+                    Folders(self._node, self._node, self._node / "g"),
+                    partial(self._ask, "check_in"),
+                )
                 self.apps[name] = Replica(app.assignment, address, folders, self._threads, check_in)
                 self.loop.create_task(self._start(self.apps[name]))
             elif name not in self.apps and app:

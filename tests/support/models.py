@@ -1,7 +1,9 @@
 """Real SavedModels for tests, each exported once."""
 
+import json
 import shutil
 import tempfile
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -110,5 +112,46 @@ def write_table(folder, offset):
     draft = folder.with_name("draft")
     draft.mkdir(parents=True)
     np.savez(draft / "table.npz", keys=np.arange(100), values=np.arange(100.0) + offset)
+    draft.rename(folder)
+    return folder.parent
+
+
+def write_python(folder, code, uses=None, **files):
+    draft = folder.with_name("draft")
+    draft.mkdir(parents=True)
+    (draft / "model.py").write_text(textwrap.dedent(code))
+    if uses is not None:
+        (draft / "model.yaml").write_text(json.dumps({"uses": uses}))
+    for name, text in files.items():
+        (draft / f"{name}.py").write_text(text)
+    draft.rename(folder)
+    return folder.parent
+
+
+def write_onnx(folder, offset, size=1, external=False):
+    """y = x + offset, and `loud` is `text` twice."""
+    from onnx import TensorProto, helper, numpy_helper, save
+
+    draft = folder.with_name("draft")
+    draft.mkdir(parents=True)
+    value = helper.make_tensor_value_info
+    graph = helper.make_graph(
+        [
+            helper.make_node("Add", ["x", "w"], ["y"]),
+            helper.make_node("StringConcat", ["text"] * 2, ["loud"]),
+        ],
+        "g",
+        [value("x", TensorProto.FLOAT, ["n"]), value("text", TensorProto.STRING, ["m"])],
+        [value("y", TensorProto.FLOAT, ["n"]), value("loud", TensorProto.STRING, ["m"])],
+        [numpy_helper.from_array(np.full(size, offset, "f"), "w")],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10)
+    save(
+        model,
+        draft / "model.onnx",
+        save_as_external_data=external,
+        location="w.bin",
+        size_threshold=0,
+    )
     draft.rename(folder)
     return folder.parent

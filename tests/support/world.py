@@ -36,7 +36,7 @@ class World:
         self.started = {}  # When each (host, replica number, instance) began to load.
         self.calls, self.evidence, self.log, self.loads = 0, None, [], []
         self.short_of_memory = self.gateway_lags = self.tolerates_faults = False
-        self.has_cuda = True
+        self.has_cuda, self.room = True, 0
         self.more_load, self.stuck = {}, {}
         self._writes, self._serial, self._seen, self._snapshot = 0, 0, {}, b""
 
@@ -148,11 +148,13 @@ class World:
         loaded = frozenset(key for key, content in ended.items() if content in ("good", "stateful"))
         report = ReplicaReport(
             host.name,
-            Address(f"{host.name}/{number}", "node", ""),
+            Address(f"{host.name}/{number}", "node", "", 8),
+            room=self.room,
             loading=frozenset(host.specs.keys() - loaded),
             loaded=loaded,
             infos=dict.fromkeys(
-                loaded, Info(device="GPU" if host.resources.gpus and self.has_cuda else "CPU")
+                loaded,
+                Info(device="GPU" if host.resources.gpus and self.has_cuda else "CPU", joins=True),
             ),
             failures={key: ERRORS[word] for key, word in ended.items() if word in ERRORS},
         )

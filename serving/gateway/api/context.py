@@ -9,6 +9,7 @@ from serving.gateway.auth import Guard
 from serving.gateway.data_plane import DataPlane
 from serving.gateway.log import Log
 from serving.gateway.net.clients import Clients
+from serving.gateway.siblings import Siblings
 
 
 @dataclass
@@ -19,7 +20,8 @@ class Context:
     clients: Clients
     log: Log
     ask_watcher: Callable[..., Awaitable[Any]]  # A method's name, then its arguments.
-    has_watcher_metrics: bool = True  # One gateway adds them to its own.
+    siblings: Siblings
+    has_watcher_metrics: bool = True  # One node adds them to its own.
 
     def is_ready(self) -> bool:
         return self.plane.table.ready and not self.clients.closing

@@ -2,21 +2,27 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable
+from contextlib import aclosing, suppress
 from functools import lru_cache
+from time import monotonic
 
-from serving.core.calls import Reply
+from serving.core.calls import LARGE_BODY, Reply
 from serving.core.routes import ModelSpec
 from serving.errors import Code, ServingError
-from serving.gateway.api import grpc_extras, grpc_models
+from serving.gateway.api import grpc_extras, grpc_models, open_grpc
 from serving.gateway.api.context import Context
 from serving.gateway.auth import no_key
 from serving.gateway.net.exchange import KEYLESS_BODY_BYTES, RECEIVED
 from serving.gateway.net.http2 import Fields, Stream
 from serving.protocol import framing
+from serving.protocol.open_inference.grpc_infer import GrpcInfer
 from serving.protocol.tfs import codecs
 
 _CODECS = {grpc_models.PREDICTION + each.operation.encode(): each for each in codecs.GRPC}
-_UNARY = grpc_models.METHODS | grpc_extras.METHODS
+_CODECS[open_grpc.PREFIX + b"ModelInfer"] = GrpcInfer
+_UNARY = grpc_models.METHODS | grpc_extras.METHODS | open_grpc.METHODS
+# Each answers one message with any number of them.
+_STREAMS = grpc_extras.STREAMS | {open_grpc.STREAM_INFER: open_grpc.stream_infer}
 _HEADERS = (b":status", b"200"), (b"content-type", b"application/grpc")
 _headers_for = lru_cache(1024)(lambda version: (*_HEADERS, (b"x-model-version", b"%d" % version)))
 _ENCODINGS = (b"grpc-accept-encoding", b"identity,gzip,deflate")
@@ -38,13 +44,15 @@ class Grpc:
         path = stream.path
         if not stream.headers.get(b"content-type", b"").startswith(b"application/grpc"):
             raise _NotGrpc
-        if not (path in _CODECS or path in _UNARY or path in grpc_extras.STREAMS):
+        if not (path in _CODECS or path in _UNARY or path in _STREAMS):
             name = path[:200].decode(errors="replace")
             raise ServingError(Code.UNIMPLEMENTED, f"There is no method {name}.")
         stream.authorized = self._guard.has_key(stream.headers)
-        if not (stream.authorized or path.startswith(grpc_extras.HEALTH)):
+        if not (
+            stream.authorized or path.startswith(grpc_extras.HEALTH) or path in open_grpc.KEYLESS
+        ):
             raise no_key()
-        if path in grpc_extras.STREAMS:
+        if path in _STREAMS:
             stream.arrived = asyncio.Event()
             self._in_a_task(stream, self._stream(stream))
 
@@ -69,14 +77,20 @@ class Grpc:
     def _answer(self, stream: Stream, reply: Reply) -> None:
         if reply.code:
             self._respond(stream, (*_HEADERS, _ENCODINGS), b"", framing.to_grpc(reply.error()))
+        elif len(reply.body) > LARGE_BODY:
+            self._respond(
+                stream, _headers_for(reply.version), len(reply.body).to_bytes(5), _OK, reply.body
+            )
         else:
             self._respond(stream, _headers_for(reply.version), framing.grpc_frame(reply.body), _OK)
 
-    def _respond(self, stream: Stream, headers: Fields, frame: bytes, trailers: Fields) -> None:
+    def _respond(
+        self, stream: Stream, headers: Fields, frame: bytes, trailers: Fields, rest: bytes = b""
+    ) -> None:
         if self._log.logs_access or b"x-request-id" in stream.headers:
             request_id = self._log.access(stream, Code(int(trailers[0][1])).name)
             headers = (*headers, (b"x-request-id", request_id))
-        stream.connection.send(stream, headers, frame, trailers)
+        stream.connection.send(stream, headers, frame, trailers, rest)
 
     def _in_a_task(self, stream: Stream, work: Awaitable[None]) -> None:
         def ended(task: asyncio.Future[None]) -> None:
@@ -92,12 +106,14 @@ class Grpc:
         self._respond(stream, _HEADERS, framing.grpc_frame(reply.SerializeToString()), _OK)
 
     async def _stream(self, stream: Stream) -> None:
-        answer, connection = grpc_extras.STREAMS[stream.path], stream.connection
+        answer, connection = _STREAMS[stream.path], stream.connection
         async for message in self._messages(stream):
-            async for reply in answer(self._context, message):
-                connection.send(stream, _HEADERS, framing.grpc_frame(reply.SerializeToString()))
-                while connection.is_behind(stream):
-                    await asyncio.sleep(0.005)
+            async with aclosing(answer(self._context, stream, message)) as replies:
+                async for reply in replies:
+                    connection.send(stream, _HEADERS, framing.grpc_frame(reply))
+                    await asyncio.sleep(0)  # It is written at the loop's next turn.
+                    while connection.is_behind(stream):
+                        await asyncio.sleep(0.005)
         self._respond(stream, _HEADERS, b"", _OK)
 
     async def _unframe(self, stream: Stream, frame: bytes, limit: int) -> memoryview:
@@ -111,16 +127,42 @@ class Grpc:
         return memoryview(await self._context.clients.unpack(message, encoding, limit))
 
     async def _messages(self, stream: Stream) -> AsyncIterator[memoryview]:
-        assert stream.arrived
-        held = bytearray()
+        held, clients, infers = (
+            bytearray(),
+            self._context.clients,
+            stream.path == open_grpc.STREAM_INFER,
+        )
+        limit = (
+            self.limit
+            if infers
+            else _MAX_STREAMED_MESSAGE
+            if stream.authorized
+            else KEYLESS_BODY_BYTES
+        )
         while stream.parts or stream.state is not RECEIVED:
-            await stream.arrived.wait()
-            stream.arrived.clear()
+            stream.patient = infers and not held
+            clients.uploading += (waiting := len(held) * stream.authorized)
+            try:
+                await self._wait_for_more(stream)
+            finally:
+                clients.uploading -= waiting
             held += stream.take_body()
             while len(held) >= (end := 5 + int.from_bytes(held[1:5])):
-                yield await self._unframe(stream, bytes(held[:end]), _MAX_STREAMED_MESSAGE)
+                stream.patient = infers
+                yield await self._unframe(stream, bytes(held[:end]), limit)
                 del held[:end]
-            if len(held) > (
-                limit := _MAX_STREAMED_MESSAGE if stream.authorized else KEYLESS_BODY_BYTES
-            ):
+                stream.active_at = monotonic()
+            if len(held) > limit + 5:
                 raise framing.too_large(limit)
+        if held:
+            raise ServingError(Code.INTERNAL, "The call ended in the middle of a message.")
+
+    async def _wait_for_more(self, stream: Stream) -> None:
+        assert stream.arrived
+        while not stream.arrived.is_set():
+            if stream.patient and self._context.clients.closing:
+                raise ServingError(Code.UNAVAILABLE, "The server is stopping. Open a new stream.")
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0.5):
+                    await stream.arrived.wait()
+        stream.arrived.clear()

@@ -1,7 +1,7 @@
 """gRPC's own services: health and reflection."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from typing import Any
 
 from grpc_health.v1 import health_pb2
@@ -29,19 +29,21 @@ async def _check_health(context: Context, stream: Stream, message: memoryview) -
     return health_pb2.HealthCheckResponse(status=state)
 
 
-async def _watch(context: Context, message: memoryview) -> AsyncIterator[Any]:
+async def _watch(
+    context: Context, stream: Stream, message: memoryview
+) -> AsyncGenerator[bytes, None]:
     told = None
     while True:
         last = context.clients.closing  # Read first, so that the last word is NOT_SERVING.
         if (state := _health(context, message)) != told:
-            yield health_pb2.HealthCheckResponse(status=(told := state))
+            yield health_pb2.HealthCheckResponse(status=(told := state)).SerializeToString()
         if last:
             return
         await asyncio.sleep(0.2)
 
 
 METHODS: dict[bytes, Method] = {HEALTH + b"Check": _check_health}
-# Each answers one message with any number of them. The two versions of reflection are alike.
+# The two versions of reflection are alike.
 STREAMS = {
     HEALTH + b"Watch": _watch,
     b"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo": reflect,

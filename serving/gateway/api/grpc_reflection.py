@@ -1,6 +1,6 @@
 """gRPC's reflection service, by which tools such as grpcurl learn the others."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -10,13 +10,17 @@ from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 
 from serving.errors import Code
+from serving.gateway.api import open_grpc
 from serving.gateway.api.context import Context
+from serving.gateway.net.http2 import Stream
 from serving.protocol import protos
+from serving.protocol.open_inference import messages
 
 SERVICES = (
     "tensorflow.serving.PredictionService",
     "tensorflow.serving.ModelService",
     "grpc.health.v1.Health",
+    messages.SERVICE,
 )
 # By file and service, each method and the start of its messages' names. They are written out here
 # because their own modules cannot be imported from tensorflow-serving-api before 2.21.
@@ -43,6 +47,19 @@ def _with_imports(files: list[Any]) -> list[Any]:
     return found
 
 
+def _open_inference() -> Any:
+    file = descriptor_pb2.FileDescriptorProto()
+    file.CopyFrom(messages.SCHEMA.file)
+    methods = file.service.add(name=messages.SERVICE.rpartition(".")[2]).method
+    for name in (*open_grpc.ANSWERS, "ModelInfer", "ModelStreamInfer"):
+        request = f".inference.{name.replace('Stream', '')}Request"
+        method = methods.add(
+            name=name, input_type=request, output_type=f".inference.{name}Response"
+        )
+        method.client_streaming = method.server_streaming = "Stream" in name
+    return file
+
+
 @cache
 def _pool() -> Any:
     pool = descriptor_pool.DescriptorPool()
@@ -63,10 +80,13 @@ def _pool() -> Any:
             for each in _with_imports([needed]):
                 pool.AddSerializedFile(each.serialized_pb)
         pool.AddSerializedFile(file.SerializeToString())
+    pool.AddSerializedFile(_open_inference().SerializeToString())
     return pool
 
 
-async def reflect(context: Context, message: memoryview) -> AsyncIterator[Any]:
+async def reflect(
+    context: Context, stream: Stream, message: memoryview
+) -> AsyncGenerator[bytes, None]:
     request = protos.parse(reflection_pb2.ServerReflectionRequest, message)
     missing = {"error_code": Code.NOT_FOUND, "error_message": "not found"}
     reply = reflection_pb2.ServerReflectionResponse(
@@ -86,7 +106,7 @@ async def reflect(context: Context, message: memoryview) -> AsyncIterator[Any]:
                     reply,
                     _pool().FindFileContainingSymbol(service if service in SERVICES else symbol),
                 )
-    yield reply
+    yield reply.SerializeToString()
 
 
 def _describe(reply: Any, file: Any) -> None:

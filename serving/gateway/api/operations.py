@@ -72,4 +72,4 @@ async def _metrics(context: Context) -> bytes:
     if context.has_watcher_metrics:
         with suppress(ServingError):
             of_watcher = await context.ask_watcher("metrics", seconds=2)
-    return context.plane.render_metrics() + of_watcher
+    return context.plane.render_metrics(await context.siblings.series()) + of_watcher

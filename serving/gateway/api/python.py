@@ -1,28 +1,53 @@
-"""Calls from Python programs on the same cluster. Ray's own token has authorized them."""
+"""Calls from models, and from Python programs on the cluster. Both are inside Ray's own guard."""
 
 import asyncio
+from collections.abc import Callable
 from time import monotonic
 
-from serving.core.calls import Reply
-from serving.core.routes import ModelSpec
+from serving.core.calls import Call, Reply
+from serving.errors import ServingError, unusable
 from serving.gateway.data_plane import DataPlane
 from serving.gateway.net.exchange import RECEIVED, Exchange
 from serving.gateway.scheduler import READS_AT_ONCE
 from serving.protocol.tfs.codecs import GrpcPredict
 
 
-async def predict(plane: DataPlane, spec: ModelSpec, request: bytes, seconds: float) -> Reply:
-    """`request` is a PredictRequest."""
-    now, answered = monotonic(), asyncio.Future[Reply]()
-    exchange = Exchange(READS_AT_ONCE, b"", b"", {}, now, RECEIVED, authorized=True)
+def submit(plane: DataPlane, call: Call, then: Callable[[Reply], None]) -> Callable[[], object]:
+    """For a PredictRequest. Returns what cancels it."""
+    now, chain = monotonic(), call.options.chain if call.options else ()
+    headers = (
+        {b"traceparent": call.options.trace.encode()} if call.options and call.options.trace else {}
+    )
+    exchange = Exchange(READS_AT_ONCE, b"", b"", headers, now, RECEIVED, authorized=True)
+    try:
+        if (spec := GrpcPredict.find_model(call.body)).name in chain:
+            raise unusable(f"Models call each other in a cycle: {' > '.join([*chain, spec.name])}.")
+    except ServingError as error:
+        then(Reply.of_error(error))
+    else:
+        deadline = now + call.seconds_left
+        plane.submit(
+            exchange,
+            GrpcPredict,
+            spec,
+            call.body,
+            b"",
+            deadline,
+            lambda _, reply: then(reply),
+            call.options,
+        )
+    return lambda: exchange.work and exchange.work.cancel()
 
-    def answer(_: Exchange, reply: Reply) -> None:
+
+async def predict(plane: DataPlane, request: bytes, seconds: float) -> Reply:
+    answered = asyncio.Future[Reply]()
+
+    def answer(reply: Reply) -> None:
         if not answered.done():
             answered.set_result(reply)
 
-    plane.submit(exchange, GrpcPredict, spec, memoryview(request), b"", now + seconds, answer)
+    cancel = submit(plane, Call("", memoryview(request), seconds_left=seconds), answer)
     try:
         return await answered
     finally:
-        if exchange.work:
-            exchange.work.cancel()
+        cancel()

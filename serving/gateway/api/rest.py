@@ -1,20 +1,28 @@
-"""TensorFlow Serving's REST API."""
+"""The REST port's calls: TensorFlow Serving's API, and the Open Inference Protocol."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import aclosing
 from functools import lru_cache
+
+import orjson
 
 from serving.core.calls import Reply
 from serving.core.routes import ModelSpec
 from serving.errors import Code, ServingError, invalid
-from serving.gateway.api import operations
+from serving.gateway import streams
+from serving.gateway.api import open_rest, operations
 from serving.gateway.api.context import Context
 from serving.gateway.auth import no_key
 from serving.gateway.net.http1 import Request
 from serving.protocol import framing
 from serving.protocol.codec import Codec
+from serving.protocol.open_inference import rest_infer
 from serving.protocol.tfs import addressing, codecs, status
+from serving.protocol.wire import Buffer
 
 _JSON = b"content-type: application/json\r\n"
+_EVENTS = b"content-type: text/event-stream\r\ncache-control: no-cache\r\nx-accel-buffering: no\r\n"
 _CORS = (
     b"access-control-allow-origin: *\r\n"
     b"access-control-allow-methods: POST, GET\r\n"
@@ -53,6 +61,13 @@ class Rest:
             encoding = request.headers.get(b"content-encoding", b"")
             deadline, body = request.started + self._timeout, memoryview(request.body)
             self._plane.submit(request, *inference, body, encoding, deadline, self._answer)
+        elif inference := open_rest.inference(request.method, request.path):
+            if inference[0].streams or b"content-encoding" in request.headers:
+                request.work = asyncio.create_task(self._infer_in_steps(request, *inference))
+            else:
+                self._infer(request, *inference, request.body)
+        elif open_rest.is_own(request.path) and request.method != b"OPTIONS":
+            self._describe_open(request)
         elif not self._is_api(request):
             request.work = asyncio.create_task(self._operate(request))
         elif request.method == b"OPTIONS":
@@ -63,13 +78,15 @@ class Rest:
     def refuse(self, request: Request, error: ServingError) -> None:
         if not self._is_api(request):
             return self._answer(request, Reply.of_error(error))
-        inference = request.authorized and _inference(request.method, request.path)
+        find = open_rest.inference if open_rest.is_own(request.path) else _inference
+        inference = request.authorized and find(request.method, request.path)
         codec, spec = inference or (None, _NO_MODEL)
         self._answer(request, self._plane.refuse(codec, spec, error))
 
     def _is_api(self, request: Request) -> bool:
         path = request.path.partition(b"?")[0]
-        return path[:4].lower() == b"/v1/" and path != self._context.listener.metrics_path.encode()
+        is_api = path[:4].lower() == b"/v1/" or open_rest.is_own(path)
+        return is_api and path != self._context.listener.metrics_path.encode()
 
     def _answer(self, request: Request, reply: Reply) -> None:
         headers = self._headers
@@ -83,10 +100,74 @@ class Rest:
         code, body = framing.to_http(reply.error())
         self._respond(request, code, headers, body)
 
-    def _respond(self, request: Request, code: int, headers: bytes, body: bytes) -> None:
+    def _infer(self, request: Request, codec: type[Codec], spec: ModelSpec, body: bytes) -> None:
+        try:
+            packed = open_rest.packed(request, body)
+        except ServingError as error:
+            return self.refuse(request, error)
+        deadline = request.started + self._timeout
+        self._plane.submit(request, codec, spec, packed, b"", deadline, self._answer_infer)
+
+    def _answer_infer(self, request: Request, reply: Reply) -> None:
+        if reply.code:
+            return self._answer(request, reply)
+        size, body = rest_infer.unpack(reply.body)
+        headers = b"%bx-model-version: %d\r\n" % (self._headers, reply.version or 0)
+        if size < len(body) or b'"binary_data_size":0}' in reply.body:
+            headers = headers.replace(_JSON, b"content-type: application/octet-stream\r\n")
+            headers += b"%b: %d\r\n" % (rest_infer.LENGTH_HEADER, size)
+        self._respond(request, 200, headers, body)
+
+    async def _infer_in_steps(self, request: Request, codec: type[Codec], spec: ModelSpec) -> None:
+        """For a body that must be unpacked first, or a reply that is a stream."""
+        body, encoding = request.body, request.headers.get(b"content-encoding", b"").strip()
+        try:
+            if encoding.lower() not in (b"", b"identity"):
+                body = await self._context.clients.unpack(body, encoding, self._limit)
+            if not codec.streams:
+                return self._infer(request, codec, spec, body)
+            packed = open_rest.packed(request, body)
+        except Exception as error:
+            return self.refuse(request, self._log.as_serving_error(error))
+        replies = streams.replies(
+            self._plane, request, codec, spec, packed, seconds_each=self._timeout
+        )
+        async with aclosing(replies):
+            await self._send_events(request, replies)
+
+    async def _send_events(self, request: Request, replies: AsyncIterator[Reply]) -> None:
+        """An error before the first result has its own status. A later one is an event."""
+        connection, begun = request.connection, False
+        headers = self._headers.replace(_JSON, _EVENTS)
+        async for reply in replies:
+            if reply.code and not begun:
+                return self._answer(request, reply)
+            if not begun:
+                headers += b"x-model-version: %d\r\n" % (reply.version or 0) + self._logged(
+                    request, 200
+                )
+            error = reply.code and b"event: error\ndata: %b\n\n" % framing.to_http(reply.error())[1]
+            connection.send_part(request, headers, error or reply.body)
+            begun = True
+            while connection.unsent:
+                await asyncio.sleep(0.005)
+        connection.end_parts(request, headers)
+
+    def _describe_open(self, request: Request) -> None:
+        try:
+            code, document = open_rest.describe(self._context, request)
+        except Exception as error:
+            return self._answer(request, Reply.of_error(self._log.as_serving_error(error)))
+        self._respond(request, code, self._headers, orjson.dumps(document))
+
+    def _logged(self, request: Request, code: int) -> bytes:
+        """Write the access line, and give the header that names it."""
         if self._log.logs_access or b"x-request-id" in request.headers:
-            headers += b"x-request-id: %b\r\n" % self._log.access(request, str(code))
-        request.connection.respond(request, code, headers, body)
+            return b"x-request-id: %b\r\n" % self._log.access(request, str(code))
+        return b""
+
+    def _respond(self, request: Request, code: int, headers: bytes, body: Buffer) -> None:
+        request.connection.respond(request, code, headers + self._logged(request, code), body)
 
     async def _operate(self, request: Request) -> None:
         try:

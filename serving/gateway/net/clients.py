@@ -30,6 +30,7 @@ class Connection(asyncio.Protocol):
         self.unsent = 0  # Bytes of replies that it has not read, when last counted.
         self.congested = clients.is_full  # No further call of its is run meanwhile.
         self.half_closed = False
+        self.unwanted = False  # Its client is told to connect again, when it next can.
 
     def connection_made(self, transport: Any) -> None:
         self.transport = transport
@@ -79,7 +80,7 @@ class Clients:
         self.listener = listener
         self.connections: set[Connection] = set()
         self.handshakes: dict[asyncio.Task[Any], tuple[socket.socket, float]] = {}
-        self.closing = False
+        self.closing = self.has_siblings = False
         self.uploading = 0  # Bytes of bodies that have not all arrived, or wait to be unpacked.
         self.max_uploading = max(listener.max_queued_bytes, 2 * listener.max_request_bytes)
         self.is_full = False  # Of replies that have not been read.
@@ -98,6 +99,12 @@ class Clients:
         self._behind.discard(connection)
         self._unsent -= connection.unsent
         connection.unsent, connection.congested = 0, False
+
+    def shed(self) -> None:
+        """Have a third of the active clients connect again, so that other gateways get some."""
+        active = [each for each in self.connections if each.active_at > monotonic() - 1]
+        for each in active[1::3]:
+            each.unwanted = True
 
     def make_room(self) -> bool:
         """Close the connections that have been of no use for longest. False if all are in use."""

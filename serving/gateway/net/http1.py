@@ -26,6 +26,7 @@ _LINGER_SECONDS = 5.0
 class Request(Exchange):
     body: bytes = b""
     keep_alive: bool = False
+    chunks: bool = True  # Its client can read a reply in chunks.
     error: ServingError | None = None  # Why its state is ERROR.
 
 
@@ -135,6 +136,7 @@ class Connection(clients.Connection):
             self._request, self._headers, self._head_bytes = None, {}, 0  # Trailers are dropped.
             request.body, request.started = request.take_body(), self.active_at
             request.keep_alive = self._parser.should_keep_alive()
+            request.chunks = self._parser.get_http_version() != "1.0"
             self._enqueue(request)
 
     def _enqueue(self, request: Request) -> None:
@@ -156,7 +158,7 @@ class Connection(clients.Connection):
         if request is not self._current or self._responding:
             return  # The client left.
         request.move(ANSWER)
-        request.keep_alive &= not self.clients.closing
+        request.keep_alive &= not (self.clients.closing or self.unwanted)
         # An HTTP/1.0 client needs to be told either way.
         head = b"%b%bdate: %b\r\nconnection: %b\r\ncontent-length: %d\r\n\r\n" % (
             _STATUS_LINES[status],
@@ -171,6 +173,34 @@ class Connection(clients.Connection):
         # One piece is quicker to write, which saves more than a small copy costs.
         pieces = (head, body) if len(body) > LARGE_BODY else (head + body,)
         self.clients.write_soon(self, pieces, self._written)
+
+    def send_part(self, request: Request, headers: bytes, data: bytes) -> None:
+        """Part of a reply with the status 200. The headers go only with the first."""
+        if request is not self._current or self.transport.is_closing():
+            return
+        if not self._responding:
+            request.move(ANSWER)
+            request.keep_alive &= request.chunks and not self.clients.closing
+            framing = (
+                b"transfer-encoding: chunked\r\n" * request.chunks
+                + b"connection: close\r\n" * (not request.keep_alive)
+            )
+            head = b"%b%b%bdate: %b\r\n\r\n" % (
+                _STATUS_LINES[200],
+                headers,
+                framing,
+                self.clients.date,
+            )
+            self.transport.write(head[self._sent_ahead :])
+            self._sent_ahead, self._responding = 0, True
+        self.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if request.chunks else data)
+        if self.transport.get_write_buffer_size():
+            self.clients.note_unsent(self)
+
+    def end_parts(self, request: Request, headers: bytes) -> None:
+        self.send_part(request, headers, b"")
+        if request is self._current:
+            self._written()
 
     def _written(self) -> None:
         if not (request := self._current):

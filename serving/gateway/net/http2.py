@@ -33,6 +33,7 @@ class Stream(Exchange):
     active_at: float = 0.0
     begun: bool = False  # The reply's headers have been sent.
     arrived: asyncio.Event | None = None  # For an app that reads the body as it comes.
+    patient: bool = False  # Its client may be silent for as long as it likes.
 
 
 class App(Protocol):
@@ -114,7 +115,10 @@ class Connection(clients.Connection):
         return super().count_unsent() + self._h2.queued_body_size()
 
     def is_busy(self) -> bool:
-        return any(each.state is RECEIVED and not each.arrived for each in self._streams.values())
+        return any(
+            each.patient or (each.state is RECEIVED and not each.arrived)
+            for each in self._streams.values()
+        )
 
     def probe(self) -> None:
         self._h2.ping()
@@ -175,8 +179,10 @@ class Connection(clients.Connection):
             stream.work = None
             work.cancel()
 
-    def send(self, stream: Stream, headers: Fields, data: bytes, trailers: Fields = ()) -> None:
-        """Trailers end the reply. The headers go only with its first part."""
+    def send(
+        self, stream: Stream, headers: Fields, data: bytes, trailers: Fields = (), rest: bytes = b""
+    ) -> None:
+        """Trailers end the reply. Headers go with its first part. `rest` follows `data`."""
         if stream.id not in self._streams:
             return  # The client left.
         h2, begun, stream.begun = self._h2, stream.begun, True
@@ -190,6 +196,8 @@ class Connection(clients.Connection):
                 if not begun:
                     h2.send_response(stream.id, headers)
                 h2.send_data(stream.id, data)
+                if rest:
+                    h2.send_data(stream.id, rest)
                 if trailers:
                     h2.send_trailers(stream.id, trailers)
         except ngh2.NGH2Error:
@@ -203,7 +211,7 @@ class Connection(clients.Connection):
             self._flush()
 
     def is_behind(self, stream: Stream) -> bool:
-        return bool(self._h2.queued_body_size(stream.id))
+        return bool(self._h2.queued_body_size(stream.id) or self.transport.get_write_buffer_size())
 
     def _end(self) -> None:
         """The socket stays open a little: closing it under unread data would lose a last reply."""
@@ -222,7 +230,8 @@ class Connection(clients.Connection):
         elif not self._done:
             for stream in list(self._streams.values()):
                 slow = not stream.arrived and self.clients.is_overdue(stream.started, now)
-                if stream.state is not RECEIVED and (slow or now - stream.active_at > stall):
+                stalled = not stream.patient and now - stream.active_at > stall
+                if stream.state is not RECEIVED and (slow or stalled):
                     error = ServingError(Code.DEADLINE_EXCEEDED, "The request arrived too slowly.")
                     self._fail(stream, error)
             self._go_away_if_due(now, 0 if self._streams or unsent else quiet)
@@ -233,7 +242,7 @@ class Connection(clients.Connection):
         most_idle = self._seconds(
             "max_connection_idle_ms", self.clients.listener.idle_timeout_seconds
         )
-        due = self.clients.closing or now > self._old_at or idle > most_idle
+        due = self.clients.closing or self.unwanted or now > self._old_at or idle > most_idle
         if due and self._leaving_at == math.inf:
             self._leaving_at = now
             self._h2.send_shutdown_notice()  # Calls that are on their way still count.

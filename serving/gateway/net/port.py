@@ -11,6 +11,7 @@ from serving.gateway.net.clients import Clients, Connection
 
 _ACCEPTED_AT_ONCE = 16
 _PAUSE_SECONDS = 0.05
+_TURN_SECONDS, _TURNS_A_SECOND = 0.003, 32
 
 
 class Port:
@@ -32,6 +33,7 @@ class Port:
                 "ssl_shutdown_timeout": 3600,
                 "ssl_handshake_timeout": handshake,
             }
+        self._given_until = 0.0
         listening.setblocking(False)
         self._resume()
 
@@ -48,9 +50,7 @@ class Port:
                 return
             except OSError:  # Out of descriptors or of memory, for now.
                 clients.make_room()
-                self._loop.remove_reader(self.socket.fileno())
-                self._loop.call_later(_PAUSE_SECONDS, self._resume)
-                return
+                return self._pause(_PAUSE_SECONDS)
             # The kernel gives the lowest free number, so this shows how many are in use.
             crowded = accepted.fileno() >= clients.descriptor_ceiling
             if crowded and not clients.make_room():
@@ -58,8 +58,21 @@ class Port:
             task = self._loop.create_task(self._open(accepted))
             clients.handshakes[task] = accepted, monotonic()
             task.add_done_callback(clients.handshakes.pop)
+            if clients.has_siblings and self._gives_way():
+                return self._pause(_TURN_SECONDS)
             if crowded:
                 return
+
+    def _gives_way(self) -> bool:
+        """So that clients which connect together are spread over the node's gateways."""
+        now = monotonic()
+        self._given_until = max(self._given_until, now - 1) + 1 / _TURNS_A_SECOND
+        self._given_until = min(self._given_until, now + 1 / _TURNS_A_SECOND)
+        return self._given_until <= now
+
+    def _pause(self, seconds: float) -> None:
+        self._loop.remove_reader(self.socket.fileno())
+        self._loop.call_later(seconds, self._resume)
 
     async def _open(self, accepted: socket.socket) -> None:
         try:

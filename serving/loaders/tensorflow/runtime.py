@@ -4,11 +4,13 @@ Serving needs only TensorFlow's C API. Its Python API, which `import tensorflow`
 times as long to import and three times the private memory.
 """
 
+import ctypes
 import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -39,13 +41,19 @@ with bare_tensorflow():
     from tensorflow.python.client import pywrap_tf_session as c_api
     from tensorflow.python.framework import c_api_util, errors_impl, op_def_registry
     from tensorflow.python.grappler import tf_optimizer
+    from tensorflow.python.util import _pywrap_util_port
 
 __all__ = ["Interpreter"]
 OpError = errors_impl.OpError
 ERRORS = OpError, UnicodeDecodeError  # The second is for an error whose text is not UTF-8.
 
 
+Compiled = Callable[[Sequence[Any]], list[Any]]
 op_def = op_def_registry.get
+uses_onednn = _pywrap_util_port.IsMklEnabled
+_framework = ctypes.PyDLL(str(Path(c_api.__file__).parents[2] / "libtensorflow_framework.so.2"))
+# SetPerThreadMaxParallelism: the threads that each op which the calling thread runs may use.
+limit_op_threads = getattr(_framework, "_ZN10tensorflow26SetPerThreadMaxParallelismEi", int)
 
 
 @cache
@@ -82,12 +90,17 @@ class Session:
             os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
         self._graph, self._settings = c_api.PyGraph(), settings
         self._operations: dict[str, Any] = {}
+        self._prefixes = count()
         options = c_api.TF_NewSessionOptions(config=settings)
         try:
             self._session = c_api.TF_NewSession(self._graph, options)
         finally:
             c_api.TF_DeleteSessionOptions(options)
         _when_freed(self, c_api.TF_DeleteSession, self._session)
+
+    def new_prefix(self) -> str:
+        """For a graph to be added."""
+        return f"tenserve_{next(self._prefixes)}"
 
     def extend(self, graph_def: bytes, prefix: str = "") -> None:
         scoped = c_api_util.ScopedTFImportGraphDefOptions()
@@ -123,6 +136,20 @@ class Session:
         _when_freed(call, self._release, handle)  # Which also keeps the session alive.
         return call
 
+    def compile(
+        self,
+        feeds: list[str],
+        fetches: list[str],
+        prefix: str = "",
+        *,
+        targets: Iterable[str] = (),
+        inline: bool = True,
+    ) -> Compiled:
+        """Like `callable`, for any fetches, in the graph that was added under `prefix`."""
+        start = f"{prefix}/" if prefix else ""
+        make = partial(self.callable, targets=[start + each for each in targets], inline=inline)
+        return for_any_fetches(make, feeds, fetches, start, always=bool(targets))
+
     def timed(
         self, feeds: Sequence[str], fetches: Sequence[str], *, seconds: float, pool: int
     ) -> Callable[[Sequence[Any]], list[Any]]:
@@ -155,6 +182,28 @@ class Session:
 
     def _release(self, handle: int) -> None:
         c_api.TF_SessionReleaseCallable(self._session, handle)
+
+
+def for_any_fetches(
+    make: Callable[[list[str], list[str]], Compiled],
+    feeds: list[str],
+    fetches: list[str],
+    start: str = "",
+    always: bool = False,
+) -> Compiled:
+    """A session may not fetch a tensor twice, or one that it is fed."""
+    computed = [name for name in dict.fromkeys(fetches) if name not in feeds]
+    names = [start + name for name in feeds], [start + name for name in computed]
+    call = make(*names) if computed or always else lambda _: []
+    if computed == fetches:
+        return call
+    places = [(computed + feeds).index(name) for name in fetches]
+
+    def rearranged(values: Sequence[Any]) -> list[Any]:
+        known = [*call(values), *values]
+        return [known[place] for place in places]
+
+    return rearranged
 
 
 def _when_freed(owner: object, release: Callable[[Any], None], handle: Any) -> None:

@@ -15,7 +15,7 @@ from serving.protocol import protos
 
 INDEX = "variables/variables.index"
 KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
-KERAS_CURE = "Export it as a SavedModel: keras.saving.load_model(FILE).export('BASE_PATH/1')."
+KERAS_CURE = "Export it as a SavedModel, with: tenserve publish FILE BASE_PATH"
 
 
 def _read_graph(

@@ -6,12 +6,10 @@ from typing import Any
 from serving.loaders.base import LoadOptions
 from serving.protocol import protos
 
-# Below this run time, handing work to other threads costs more than it saves.
-QUICK_SECONDS = 0.002
 # Below this, no op is large enough to be shared out anyway.
 TINY_SECONDS = 0.00005
 # Waking another thread for a run's ops. Timing runs in a row misses it: the thread stays awake.
-_WAKE_SECONDS = 0.0002
+_WAKE_SECONDS = 0.0001
 _SMALL_BYTES = 32 << 20
 
 
@@ -42,18 +40,27 @@ def add_open_ended_pool(config: Any, machine_cpus: int) -> int:
     return len(pools) - 1
 
 
-def may_want_one_thread(options: LoadOptions, machine_cpus: int, size: int) -> bool:
+def op_threads(options: LoadOptions) -> int:
+    """Those that the operator asked for within one op, or 0."""
+    return int(protos.ConfigProto.FromString(options.session_config).intra_op_parallelism_threads)
+
+
+def wants_bfloat16(options: LoadOptions) -> bool:
+    rewrites = protos.ConfigProto.FromString(options.session_config).graph_options.rewrite_options
+    return bool(rewrites.auto_mixed_precision_onednn_bfloat16 == rewrites.ON)
+
+
+def may_want_one_thread(options: LoadOptions, cpus: int, size: int) -> bool:
     """Whether a model is worth loading again, to time it with one thread for each op.
 
     With more than two CPUs, one thread could be far slower on calls larger than the timed ones.
     """
-    given = protos.ConfigProto.FromString(options.session_config).intra_op_parallelism_threads
-    return not given and size <= _SMALL_BYTES and (math.ceil(options.cpus) or machine_cpus) == 2
+    return not op_threads(options) and size <= _SMALL_BYTES and cpus == 2
 
 
 def prefers_one_thread(one_seconds: float, two_seconds: float) -> bool:
     """Under load one thread always does more, so two must be clearly faster for a lone call."""
-    return one_seconds < 1.25 * two_seconds + _WAKE_SECONDS
+    return one_seconds < 1.1 * two_seconds + _WAKE_SECONDS
 
 
 def wants_pool(options: LoadOptions) -> bool:

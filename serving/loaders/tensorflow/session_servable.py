@@ -1,7 +1,7 @@
 """A SavedModel in a TensorFlow session, run through session callables."""
 
+import math
 import threading
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,17 +12,27 @@ from typing import Any
 import numpy as np
 
 from serving import machine
-from serving.core.tensors import STRING, Run, Tensor, Tensors, within_rounding
-from serving.errors import ServingError, describe, unusable
+from serving.core.tensors import STRING, Run, Tensor, Tensors
+from serving.errors import ServingError
 from serving.loaders.base import LoadOptions, Servable
-from serving.loaders.tensorflow import custom_ops, facts, freeze, restore, runnable, runtime
+from serving.loaders.tensorflow import (
+    custom_ops,
+    facts,
+    freeze,
+    restore,
+    runnable,
+    runtime,
+    threads,
+)
 from serving.loaders.tensorflow.analysis import effects, loops
 from serving.loaders.tensorflow.graph import Graph
+from serving.loaders.tensorflow.optimizer import Optimizer, Plan, measure
+from serving.loaders.tensorflow.runtime import Compiled
 from serving.loaders.tensorflow.session_config import (
-    QUICK_SECONDS,
     TINY_SECONDS,
     add_open_ended_pool,
     may_want_one_thread,
+    op_threads,
     prefers_one_thread,
     session_config,
     wants_pool,
@@ -30,7 +40,6 @@ from serving.loaders.tensorflow.session_config import (
 from serving.priority import at_normal_priority
 from serving.protocol import protos
 
-Compiled = Callable[[Sequence[Tensor]], list[Tensor]]
 _MAX_CALLABLES = 256
 
 
@@ -52,8 +61,8 @@ class SessionServable(Servable):
         self._feeds, self._fetches = graph.feeds, graph.fetches
         self._graph: Graph | None = graph
         self._options = options
-        self._frozen: set[str] = set()
-        self._pooled: set[str] = set(self.signatures) if wants_pool(options) else set()
+        self._cpus = math.ceil(options.cpus) or machine.cpus()
+        self._plans: dict[str | None, Plan] = {}
         self._compiled: dict[tuple[Any, ...], Compiled] = {}
         self._compiling = threading.Lock()
         self._path = path
@@ -106,7 +115,7 @@ class SessionServable(Servable):
         if self._looping.isdisjoint(signature for signature, _, _ in runs):
             return [self.run(*runs[0])] if len(runs) == 1 else self.run_together(runs)
         timed = partial(self._session.timed, seconds=seconds, pool=self._timed_pool)
-        return self._run_as_one(runs, partial(_compile, timed))
+        return self._run_as_one(runs, partial(runtime.for_any_fetches, timed))
 
     def _run_as_one(
         self, runs: Sequence[Run], prepare: Callable[[list[str], list[str]], Compiled]
@@ -126,10 +135,31 @@ class SessionServable(Servable):
             if key not in self._compiled:
                 if len(self._compiled) >= _MAX_CALLABLES:
                     self._compiled.popitem()  # The newest, so that the warmed ones stay.
-                make = partial(self._session.callable, inline=signature not in self._pooled)
-                prefix = f"{freeze.PREFIX}/" * (signature in self._frozen)
-                self._compiled[key] = _compile(make, feeds, fetches, prefix)
+                self._compiled[key] = self._compile(
+                    feeds, fetches, self._plans.get(signature, Plan())
+                )
             return self._compiled[key]
+
+    def _compile(self, feeds: list[str], fetches: list[str], plan: Plan) -> Compiled:
+        make = partial(self._session.compile, feeds, fetches, freeze.PREFIX * plan.frozen)
+        if wants_pool(self._options) and not plan.split:
+            return make(inline=False)
+        cpus = op_threads(self._options) or self._cpus
+        free = cpus > 1 and not op_threads(self._options)  # Whether the threads are ours to choose.
+        alone = threads.ways_of(make, plan.pooled, free) if plan.tensorflow else []
+        busy = alone[:1]
+        if plan.split:
+            wide, narrow = (threads.Way(*each) for each in plan.split.compile(fetches, make))
+            alone, busy = [wide, *alone], [narrow if plan.split.network.is_small else wide, *busy]
+            if plan.split.network.is_small and cpus > 2:  # A few calls may leave most cores idle.
+                busy.append(wide)
+        if len(alone) == len(busy) == 1 and alone == busy:
+            return alone[0].run
+        return threads.adapt(alone, busy, cpus if free else 1 << 20)
+
+    def _follow(self, signature: str, plan: Plan) -> None:
+        self._plans[signature] = plan
+        self._compiled = {key: each for key, each in self._compiled.items() if key[0] != signature}
 
     def optimize(self, samples: Sequence[Run]) -> str:
         graph, bodies, self._graph, self._bodies = self._graph, self._bodies, None, {}
@@ -144,90 +174,41 @@ class SessionServable(Servable):
         ]
         with suppress(Exception):
             self._choose_op_threads(graph, samples)
-        try:
-            note = self._freeze(graph, samples)
-        except Exception as error:
-            self._switch(self._frozen, set())
-            note = f"not frozen: {describe(error)}"
-        if not self._pooled:
-            try:
-                self._choose_pool(samples)
-            except Exception:
-                self._switch(self._pooled, set())
-        return note
-
-    def _switch(self, setting: set[str], signatures: set[str]) -> None:
-        setting.clear()
-        setting |= signatures
-        self._compiled.clear()
-
-    def _freeze(self, graph: Graph, samples: Sequence[Run]) -> str:
-        if not self._options.freeze:
-            raise unusable("turned off")
-        if not samples:
-            raise unusable("no warmup input gives a repeatable result to check against")
-        expected = [self.run(*run) for run in samples]
-        constants = freeze.add_frozen_copy(self._session, graph)
-        self._switch(self._frozen, {signature for signature, _, _ in samples})
-        for run, outputs in zip(samples, expected, strict=True):
-            if not within_rounding(outputs, self.run(*run)):
-                raise unusable(f"the results of {run[0]} would change")
-        return f"froze {len(constants)} weights ({sum(c.nbytes for c in constants) / 1e6:.1f} MB)"
+        cpus = op_threads(self._options) or self._cpus
+        optimizer = Optimizer(
+            self._session, graph, self.signatures, self._options, cpus, self.run, self._follow
+        )
+        notes, paged = [optimizer.freeze(samples)], None
+        if self.device == "CPU":
+            self.placement, paged = optimizer.split_signatures(samples)
+        if self._cpus > 1 and not wants_pool(self._options):
+            optimizer.choose_pool(samples)
+        for run in samples:
+            with suppress(ServingError):
+                self.run(*run)
+        for pages in (
+            paged,
+            *[plan.split and plan.split.network.paged for plan in self._plans.values()],
+        ):
+            if pages:
+                pages.evict()
+        return "; ".join([*notes, *self.placement])
 
     def _choose_op_threads(self, graph: Graph, samples: Sequence[Run]) -> None:
-        """A session's threads are fixed when it is made, so a change takes a second one."""
+        """oneDNN's kernels use all of a session's threads, so fewer take a second session."""
         size = sum(path.stat().st_size for path in self._path.rglob("*") if path.is_file())
-        if not may_want_one_thread(self._options, machine.cpus(), size):
+        if not (runtime.uses_onednn() and may_want_one_thread(self._options, self._cpus, size)):
             return
-        first, two = self._session, sum(map(self._time, samples))
+        first, two = self._session, sum(measure(self.run, run) for run in samples)
         if TINY_SECONDS * len(samples) < two < 0.2 and restore.is_repeatable(graph):
             second = self._open(graph, session_config(replace(self._options, cpus=1), 1))
             chosen = first
             try:
                 self._session, self._compiled = second, {}
-                chosen = second if prefers_one_thread(sum(map(self._time, samples)), two) else first
+                one = sum(measure(self.run, run) for run in samples)
+                chosen = second if prefers_one_thread(one, two) else first
             finally:
                 self._session, self._compiled = chosen, {}
-
-    def _choose_pool(self, samples: Sequence[Run]) -> None:
-        """Give the inter-op pool to the signatures that it makes clearly faster: wide graphs."""
-        runs = {run[0]: run for run in samples}
-        inline = {name: self._time(run) for name, run in runs.items()}
-        slow = {name for name, seconds in inline.items() if QUICK_SECONDS < seconds < 0.5}
-        if slow and machine.cpus() > 1:
-            self._switch(self._pooled, slow)
-            self._switch(self._pooled, {n for n in slow if self._time(runs[n]) < 0.7 * inline[n]})
-        for run in runs.values():
-            self.run(*run)
-
-    def _time(self, run: Run) -> float:
-        best = np.inf
-        for _ in range(4):
-            started = time.perf_counter()
-            self.run(*run)
-            best = min(best, time.perf_counter() - started)
-        return best
-
-
-def _compile(
-    make: Callable[[list[str], list[str]], Compiled],
-    feeds: list[str],
-    fetches: list[str],
-    prefix: str = "",
-) -> Compiled:
-    # A session may not fetch a tensor twice, or one that it is fed.
-    computed = [name for name in dict.fromkeys(fetches) if name not in feeds]
-    names = [prefix + name for name in feeds], [prefix + name for name in computed]
-    call = make(*names) if computed else lambda _: []
-    if computed == fetches:
-        return call
-    places = [(computed + feeds).index(name) for name in fetches]
-
-    def rearranged(values: Sequence[Tensor]) -> list[Tensor]:
-        known = [*call(values), *values]
-        return [known[place] for place in places]
-
-    return rearranged
 
 
 def _as_array(result: Any) -> Tensor:

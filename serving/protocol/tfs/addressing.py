@@ -9,6 +9,7 @@ from serving.core.calls import LARGE_BODY
 from serving.core.routes import ModelSpec
 from serving.errors import invalid
 from serving.protocol import protos, wire
+from serving.protocol.tfs import outlines
 
 _URL = re.compile(
     r"/v1/models/([^/:]+)(?:/versions/([0-9]+)|/labels/([^/:]+))?"
@@ -51,7 +52,7 @@ def of_request(body: bytes | memoryview) -> ModelSpec:
     # The parser would copy the tensors.
     if len(body) > LARGE_BODY and (fields := wire.split_fields(body, 0, len(body), 64)):
         return _of_bytes(b"".join([body[f.start : f.end] for f in fields if f.number == 1]))
-    return _of_bytes(b"".join(protos.parse(protos.FirstField, body).parts))
+    return _of_bytes(b"".join(protos.parse(outlines.FirstField, body).parts))
 
 
 @lru_cache(1024)
@@ -63,7 +64,7 @@ def _of_bytes(serialized: bytes) -> ModelSpec:
 
 def of_tasks(message: bytes | memoryview) -> ModelSpec:
     """The same for a MultiInference."""
-    serialized = protos.parse(protos.FirstField, message).parts
+    serialized = protos.parse(outlines.FirstField, message).parts
     if not 0 < len(serialized) <= _MAX_TASKS:
         raise invalid(f"MultiInference needs from 1 to {_MAX_TASKS} tasks.")
     alone = b"".join([wire.field(1, task) for task in serialized])

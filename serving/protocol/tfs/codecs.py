@@ -7,7 +7,15 @@ from serving.core.tensors import DEFAULT_SIGNATURE, Run, Tensors
 from serving.errors import Code, ServingError, invalid
 from serving.protocol import json_document, protos
 from serving.protocol.codec import Codec, Request, Served
-from serving.protocol.tfs import addressing, examples, grpc_predict, predict, rest_predict, status
+from serving.protocol.tfs import (
+    addressing,
+    examples,
+    grpc_predict,
+    outlines,
+    predict,
+    rest_predict,
+    status,
+)
 from serving.protocol.tfs.examples import CLASSIFY, REGRESS
 from serving.protocol.wire import Buffer
 
@@ -38,21 +46,28 @@ class _Grpc(Codec):
     find_model = staticmethod(addressing.of_request)
 
 
-def _check_predict(served: Served, run: Run) -> None:
-    named = served.signatures[run[0]].method_name
-    if named not in (PREDICT, CLASSIFY, REGRESS):
-        raise invalid(f"Predict cannot call a signature of method {named!r}.")
+def _checked(served: Served, run: Run) -> Run:
+    if served.options.check_method_names:
+        named = served.signatures[run[0]].method_name
+        if named not in (PREDICT, CLASSIFY, REGRESS):
+            raise invalid(f"Predict cannot call a signature of method {named!r}.")
+    return run
 
 
 class RestPredict(_Rest):
     name, operation = "rest/predict", "Predict"
 
+    def __init__(self, served: Served) -> None:
+        super().__init__(served)
+        self._decoder = rest_predict.Decoder(served.signatures, served.options.max_tensor_bytes)
+
     def decode(self, body: Buffer) -> Request:
-        served = self.served
-        run, by_row = rest_predict.decode(body, served.signatures, served.options.max_tensor_bytes)
-        if served.options.check_method_names:
-            _check_predict(served, run)
-        return _RestRequest([run], 0, by_row)
+        run, by_row = self._decoder.decode(body)
+        return _RestRequest([_checked(self.served, run)], 0, by_row)
+
+    def decode_together(self, bodies: list[Any]) -> tuple[Request, list[int]] | None:
+        found = self._decoder.decode_rows(bodies)
+        return found and (_RestRequest([_checked(self.served, found[0])], 0, True), found[1])
 
     def encode(self, request: Any, results: list[Tensors]) -> bytes:
         return rest_predict.encode(results[0], request.by_row)
@@ -70,10 +85,18 @@ class GrpcPredict(_Grpc):
         }
 
     def decode(self, body: Buffer) -> Request:
-        run = self._decoder.decode(body)
-        if self.served.options.check_method_names:
-            _check_predict(self.served, run)
-        return Request([run])
+        return Request([_checked(self.served, self._decoder.decode(body))])
+
+    def decode_together(self, bodies: list[Any]) -> tuple[Request, list[int]] | None:
+        if not (run := self._decoder.decode_alike(bodies)):
+            return None
+        rows = len(next(iter(run[1].values()))) // len(bodies)
+        return Request([_checked(self.served, run)]), [rows] * len(bodies)
+
+    def encode_apart(self, request: Request, outputs: Tensors, sizes: list[int]) -> list[bytes]:
+        spec, as_content = self._specs[request.runs[0][0]], self.served.options.tensor_content
+        bodies = grpc_predict.encode_alike(outputs, sizes, spec, as_content)
+        return bodies or super().encode_apart(request, outputs, sizes)
 
     def encode(self, request: Request, results: list[Tensors]) -> bytes:
         spec = self._specs[request.runs[0][0]]
@@ -125,28 +148,29 @@ class RestRegress(_RestExamples):
 
 class _GrpcExamples(_Grpc):
     task: ClassVar[str]
-    messages: ClassVar[tuple[Any, Any]]  # The request's type and the response's.
+    response: ClassVar[Any]
 
     def decode(self, body: Buffer) -> Request:
-        message = protos.parse(self.messages[0], body)
-        tasks = {message.model_spec.signature_name or DEFAULT_SIGNATURE: self.task}
+        message = protos.parse(outlines.ExamplesRequest, body)
+        spec = protos.parse(protos.ModelSpec, b"".join(message.model_spec))
+        tasks = {spec.signature_name or DEFAULT_SIGNATURE: self.task}
         _check_tasks(self.served, tasks)
         return _of_examples(self.served, tasks, *examples.decode_grpc(message.input))
 
     def encode(self, request: Request, results: list[Tensors]) -> bytes:
-        reply = self.messages[1](model_spec=model_spec(self.served, request.runs[0][0]))
+        reply = self.response(model_spec=model_spec(self.served, request.runs[0][0]))
         examples.fill_result(self.task, results[0], request.examples, reply.result)
         return bytes(reply.SerializeToString())
 
 
 class GrpcClassify(_GrpcExamples):
     name, operation, task = "grpc/classify", "Classify", CLASSIFY
-    messages = protos.ClassificationRequest, protos.ClassificationResponse
+    response = protos.ClassificationResponse
 
 
 class GrpcRegress(_GrpcExamples):
     name, operation, task = "grpc/regress", "Regress", REGRESS
-    messages = protos.RegressionRequest, protos.RegressionResponse
+    response = protos.RegressionResponse
 
 
 class GrpcMultiInference(_Grpc):
@@ -164,7 +188,8 @@ class GrpcMultiInference(_Grpc):
         if len(tasks) != len(message.tasks) or not tasks:
             raise invalid("The tasks of a MultiInference must have distinct signatures.")
         _check_tasks(self.served, tasks)
-        return _of_examples(self.served, tasks, *examples.decode_grpc(message.input))
+        given = protos.parse(outlines.ExamplesRequest, body).input
+        return _of_examples(self.served, tasks, *examples.decode_grpc(given))
 
     def encode(self, request: Any, results: list[Tensors]) -> bytes:
         reply = protos.MultiInferenceResponse()

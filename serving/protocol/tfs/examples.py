@@ -1,20 +1,25 @@
 """Classify and Regress: requests to serialized tf.Examples, and outputs to replies."""
 
 import struct
-from functools import lru_cache
-from itertools import chain
+from collections.abc import Iterable, Sequence
+from functools import lru_cache, partial
+from itertools import chain, repeat, starmap
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import orjson
 
 from serving.core.tensors import STRING, Signature, Tensor, Tensors
-from serving.errors import invalid
+from serving.errors import ServingError, invalid
 from serving.protocol import json_tensor
 from serving.protocol.wire import field, field_head, varint, varints
 
 CLASSIFY, REGRESS = "tensorflow/serving/classify", "tensorflow/serving/regress"
 _BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3
+_MANY = 4
+_FLOAT = struct.Struct("<f")
+_varint, _list_head = lru_cache(1 << 14)(varint), lru_cache(4096)(partial(field_head, 1))
 
 
 def decode_rest(document: dict[str, Any]) -> tuple[list[bytes], bytes]:
@@ -22,7 +27,44 @@ def decode_rest(document: dict[str, Any]) -> tuple[list[bytes], bytes]:
     examples, context = document.get("examples"), document.get("context", {})
     if type(examples) is not list or not examples:
         raise invalid('"examples" must be a list that is not empty.')
-    return [_example(example) for example in examples], _example(context) if context != {} else b""
+    rows = (len(examples) >= _MANY and _by_column(examples)) or list(map(_example, examples))
+    return rows, _example(context) if context != {} else b""
+
+
+def _by_column(examples: list[Any]) -> list[bytes]:
+    """Empty unless all have the same features. Each loop over the examples is C's."""
+    if set(map(type, examples)) != {dict} or len(set(map(len, examples))) > 1:
+        return []
+    columns: list[Iterable[bytes]] = []
+    for name in examples[0]:
+        try:
+            values = list(map(itemgetter(name), examples))
+            kinds, contents = _column(name, values)
+        except (KeyError, OverflowError, ServingError):
+            return []
+        head = _cached_head if len(name) < 200 else _cached_head.__wrapped__
+        columns += map(head, repeat(name), kinds, map(len, contents)), contents
+    features = list(map(b"".join, zip(*columns, strict=True)))
+    return list(map(bytes.__add__, map(_list_head, map(len, features)), features))
+
+
+def _column(name: str, values: list[Any]) -> tuple[Iterable[int], Sequence[bytes]]:
+    """Each example's kind of list, and its content, for one feature."""
+    types = set(map(type, values))
+    if types == {float}:
+        return repeat(_FLOAT_LIST), list(map(_FLOAT.pack, values))
+    if types == {int} and min(values) >= 0 and max(values) < 2**63:
+        return repeat(_INT64_LIST), list(map(_varint, values))
+    if types == {str}:
+        texts = list(map(str.encode, values))
+        return repeat(_BYTES_LIST), list(
+            map(bytes.__add__, map(_list_head, map(len, texts)), texts)
+        )
+    is_matrix = types == {list} and len(set(map(len, values))) == 1
+    if is_matrix and set(map(type, chain.from_iterable(values))) == {float}:
+        return repeat(_FLOAT_LIST), list(starmap(struct.Struct(f"<{len(values[0])}f").pack, values))
+    found = [_feature(name, value if type(value) is list else [value]) for value in values]
+    return [kind for kind, _ in found], [content for _, content in found]
 
 
 def _example(features: Any) -> bytes:
@@ -74,13 +116,12 @@ def _cached_head(name: str, kind: int, size: int) -> bytes:
 
 
 def decode_grpc(message: Any) -> tuple[list[bytes], bytes]:
-    """The serialized examples and context of an Input message."""
+    """The serialized examples and context of an outline of an Input message."""
     with_context = message.HasField("example_list_with_context")
     holder = message.example_list_with_context if with_context else message.example_list
     if not holder.examples:
         raise invalid("Input is empty: send at least one example.")
-    context = holder.context.SerializeToString() if with_context else b""
-    return [example.SerializeToString() for example in holder.examples], context
+    return list(holder.examples), b"".join(holder.context) if with_context else b""
 
 
 def as_tensor(examples: list[bytes], context: bytes, max_bytes: int) -> Tensor:
@@ -142,11 +183,21 @@ def fill_result(method: str, outputs: Tensors, count: int, result: Any) -> None:
         result.MergeFromString(rows.tobytes())
         return
     classes, scores = classification(outputs, count)
+    if count >= _MANY and scores.size and (classes == classes[0]).all():
+        entries = [_class_head(label) + bytes(4) for label in classes[0]]
+        row = field(1, b"".join(entries))
+        ends = len(row) - sum(map(len, entries)) + np.cumsum(list(map(len, entries)))
+        table = np.tile(np.frombuffer(row, np.uint8), (count, 1))
+        table[:, (ends[:, None] + np.arange(-4, 0)).ravel()] = np.ascontiguousarray(scores).view(
+            np.uint8
+        )
+        result.MergeFromString(table.tobytes())
+        return
     labels = classes.tolist()
     heads = {label: _class_head(label) for label in set(chain.from_iterable(labels))}
     for row, values in zip(labels, np.ascontiguousarray(scores).view("V4").tolist(), strict=True):
-        entries = map(bytes.__add__, map(heads.__getitem__, row), values)
-        result.classifications.add().MergeFromString(b"".join(entries))
+        pairs = map(bytes.__add__, map(heads.__getitem__, row), values)
+        result.classifications.add().MergeFromString(b"".join(pairs))
 
 
 def _class_head(label: bytes) -> bytes:

@@ -1,6 +1,7 @@
 """Predict over REST, in the row and the columnar format."""
 
 from collections.abc import Collection
+from functools import cache
 from typing import Any
 
 import orjson
@@ -10,6 +11,7 @@ from serving.errors import Code, ServingError, invalid
 from serving.protocol import json_document, json_tensor, wire
 from serving.protocol.json_arrays import Span
 from serving.protocol.json_document import Block
+from serving.protocol.tfs import rest_rows
 from serving.protocol.tfs.predict import Signatures, check_names, find_signature, in_order
 
 
@@ -20,9 +22,38 @@ def signature_name(document: dict[str, Any]) -> str:
     return name or DEFAULT_SIGNATURE
 
 
-def decode(body: wire.Buffer, signatures: Signatures, max_bytes: int = 1 << 30) -> tuple[Run, bool]:
-    """Also whether the request is in the row format."""
-    document = json_document.parse_tensors(body, max_bytes)
+class Decoder:
+    """After a call with rows of small objects, the next is first read as such, which is faster."""
+
+    def __init__(self, signatures: Signatures, max_bytes: int = 1 << 30) -> None:
+        self._signatures, self._max_bytes = signatures, max_bytes
+        self._reader_for = cache(lambda name: rest_rows.reader(name, signatures[name]))
+        self._reader: rest_rows.Reader | None = None
+
+    def decode(self, body: wire.Buffer) -> tuple[Run, bool]:
+        """Also whether the request is in the row format."""
+        if self._reader and (found := self.decode_rows([body])):
+            return found[0], True
+        document = json_document.parse_tensors(body, self._max_bytes)
+        run, by_row = _read(document, self._signatures)
+        self._reader = self._reader_for(run[0]) if by_row and _has_objects(document) else None
+        return run, by_row
+
+    def decode_rows(self, bodies: list[Any]) -> tuple[Run, list[int]] | None:
+        reader = self._reader
+        if not reader or max(map(len, bodies)) > json_document.HUGE_BODY:
+            return None
+        return reader.decode(bodies)
+
+
+def _has_objects(document: dict[str, Any]) -> bool:
+    rows = document["instances"]
+    if type(rows) is not list or type(rows[0]) is not dict or json_tensor.is_b64(rows[0]):
+        return False
+    return {Block, Span, dict}.isdisjoint(map(type, rows[0].values()))
+
+
+def _read(document: dict[str, Any], signatures: Signatures) -> tuple[Run, bool]:
     name = signature_name(document) if "signature_name" in document else DEFAULT_SIGNATURE
     signature = signatures.get(name) or find_signature(signatures, name, Code.INVALID_ARGUMENT)
     by_row = "instances" in document

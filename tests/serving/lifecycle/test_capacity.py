@@ -161,3 +161,22 @@ def test_the_load_counters_are_bounded():
         journal.count_load(f"/m/{version}", 1.0)
     assert len(journal.loads) == len(journal.load_micros) == MAX_LOAD_SERIES
     assert next(iter(journal.load_micros)) == "/m/9"
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "most"),
+    [("good", {}, 8), ("stateful", {}, 1), ("good", {"replicas": 1}, 1)],
+)
+def test_replicas_are_added_while_python_limits_them_and_cores_are_idle(content, settings, most):
+    world = World()
+    world.put(1, content)
+    world.configure(**settings)
+    world.calls = 50
+    assert world.run(30).replicas() == [1]
+    world.room = 5
+    assert world.run(60).replicas() == [most]
+    world.room = 0
+    world.put(2, content)
+    assert (world.run(200).replicas(), world.serves()) == ([most], 2)
+    world.calls = 0
+    assert world.run(400).replicas() == [1]

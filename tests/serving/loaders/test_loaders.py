@@ -12,7 +12,7 @@ from serving import machine
 from serving.engine import ledger
 from serving.errors import ServingError
 from serving.loaders.base import WARMUP_FILE, LoadOptions, find_loader
-from serving.loaders.tensorflow import freeze
+from serving.loaders.tensorflow import copies
 from serving.loaders.tensorflow.session_config import (
     may_want_one_thread,
     prefers_one_thread,
@@ -147,8 +147,8 @@ def test_a_frozen_graph_shares_the_tables(tmp_path):
 
 
 def test_freezing_falls_back_when_results_differ(tmp_path, monkeypatch):
-    compute = freeze._compute
-    monkeypatch.setattr(freeze, "_compute", lambda *given: [each + 1 for each in compute(*given)])
+    compute = copies.compute
+    monkeypatch.setattr(copies, "compute", lambda *given: [each + 1 for each in compute(*given)])
     servable, note = load(export(tmp_path, lambda x, w: x[:, None] @ w, w=[[2.0]]))
     assert "would change" in note
     assert run(servable, x=np.float32([1]))["y"] == 2

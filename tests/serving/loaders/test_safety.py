@@ -11,7 +11,7 @@ from serving.engine import loading, warmup
 from serving.engine.runner import Runner
 from serving.errors import Code, ServingError
 from serving.loaders.base import LoadOptions, find_loader
-from serving.loaders.tensorflow import freeze, session_servable
+from serving.loaders.tensorflow import freeze, optimizer
 from tests.support.engine import answer, export, load, outputs, run, vector
 
 v1 = tf.compat.v1
@@ -56,12 +56,12 @@ def test_subnormals_are_flushed_only_during_a_run(tmp_path):
 
 
 @pytest.mark.parametrize("error", [KeyError, MemoryError])
-@pytest.mark.parametrize("where", ["add_frozen_copy", "_time"])
+@pytest.mark.parametrize("where", ["add_frozen_copy", "measure"])
 def test_an_optimization_that_fails_falls_back(error, where, tmp_path, monkeypatch):
     def fail(*_):
         raise error
 
-    owner = freeze if where == "add_frozen_copy" else session_servable.SessionServable
+    owner = freeze if where == "add_frozen_copy" else optimizer
     monkeypatch.setattr(owner, where, fail)
     servable, _ = load(export(tmp_path, lambda x, w: x @ w, MATRIX, w=[[3.0]]))
     assert run(servable, x=np.float32([[2]]))["y"] == 6

@@ -47,6 +47,10 @@ def bits(tensor):
     )
 
 
+def from_rest(body, *settings):
+    return rest_predict.Decoder(*settings).decode(body)
+
+
 def signatures(**dtypes):
     specs = {name: TensorSpec(np.dtype(dtype)) for name, dtype in dtypes.items()}
     return {"serving_default": Signature(specs, specs)}
@@ -96,7 +100,7 @@ def test_a_large_tensor_is_a_view_of_the_body():
 @given(tensors(tuple(t for t in NUMPY_TYPES.values() if t.kind != "c")))
 def test_any_tensor_survives_rest(tensor):
     body = rest_predict.encode({"x": tensor}, False).replace(b"outputs", b"inputs", 1)
-    got = rest_predict.decode(body, signatures(x=tensor.dtype))[0][1]["x"]
+    got = from_rest(body, signatures(x=tensor.dtype))[0][1]["x"]
     if not tensor.size:  # JSON has no way to write the sizes that follow a 0.
         tensor = tensor.reshape(tensor.shape[: tensor.shape.index(0) + 1])
     if is_float(tensor.dtype):  # JSON has one NaN.
@@ -156,9 +160,9 @@ def test_both_json_paths_agree_with_a_plain_reference(value, dtype, form, paddin
         expected = bits(reference(json.loads(json.dumps(value)), dtype))
     except ValueError:
         with pytest.raises(ServingError):
-            rest_predict.decode(body, signatures(x=dtype))
+            from_rest(body, signatures(x=dtype))
     else:
-        assert bits(rest_predict.decode(body, signatures(x=dtype))[0][1]["x"]) == expected
+        assert bits(from_rest(body, signatures(x=dtype))[0][1]["x"]) == expected
 
 
 @settings(max_examples=1500)
@@ -194,7 +198,7 @@ def test_an_array_parsed_in_pieces_agrees_with_a_plain_reference(value, dtype, p
 def test_a_huge_body_takes_little_more_memory_than_its_tensor(form):
     body = form % (b"0," * 5_000_000)
     tracemalloc.start()
-    tensor = rest_predict.decode(body, signatures(x="f4"))[0][1]["x"]
+    tensor = from_rest(body, signatures(x="f4"))[0][1]["x"]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (tensor.size, peak < 3 * tensor.nbytes) == (5_000_001, True)
@@ -203,12 +207,12 @@ def test_a_huge_body_takes_little_more_memory_than_its_tensor(form):
 def test_a_huge_body_of_small_objects_is_refused_before_it_is_parsed():
     body = b'{"instances":[%b{"x":0}]}' % (b'{"x":0},' * 1_000_000)
     with pytest.raises(ServingError, match="--max_tensor_bytes"):
-        rest_predict.decode(body, signatures(x="f4"), 64 << 20)
+        from_rest(body, signatures(x="f4"), 64 << 20)
 
 
 def test_a_large_body_is_not_trusted_for_how_it_starts():
     def decode(text):
-        return rest_predict.decode(text + b" " * 9000, signatures(x="f4"))[0][1]["x"].tolist()
+        return from_rest(text + b" " * 9000, signatures(x="f4"))[0][1]["x"].tolist()
 
     assert decode(b'{"inputs":[[1,2]]}') == decode(b'{"instances":[[1,2] ]}') == [[1, 2]]
     assert decode(rb'{"inputs":{"x\u0000":[7],"x":[8]},"inputs\u0000":[9]}') == [8]
@@ -237,7 +241,7 @@ def test_large_arrays_take_the_fast_path():
 )
 def test_ragged_lists_with_the_right_count_are_refused(value):
     with pytest.raises(ServingError, match="rectangular"):
-        rest_predict.decode(b'{"inputs":%b}' % value.encode() + b" " * 9000, signatures(x="f4"))
+        from_rest(b'{"inputs":%b}' % value.encode() + b" " * 9000, signatures(x="f4"))
 
 
 def test_non_finite_words_inside_strings_stay_text():

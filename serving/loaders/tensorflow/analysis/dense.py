@@ -24,8 +24,11 @@ class Regions:
     weights: dict[Node, frozenset[Node]]
 
 
-def find_regions(body: Body) -> Regions:
-    """For a graph whose calls have been written out. Loops and branches are left alone."""
+def find_regions(body: Body, bridges: frozenset[str] = frozenset()) -> Regions:
+    """For a graph whose calls have been written out. Loops and branches are left alone.
+
+    The ops in `bridges` also belong to a region, if all their data comes from one.
+    """
     weights: dict[Node, frozenset[Node]] = {}
     users: dict[Node, list[Node]] = defaultdict(list)
     for node in body.nodes:
@@ -38,12 +41,12 @@ def find_regions(body: Body) -> Regions:
             weights[node] = frozenset().union(*[weights[source] for source in sources])
     regions = Regions(set(), weights)
     for node in body.nodes:
-        if node not in weights and _belongs(node, regions, users[node]):
+        if node not in weights and _belongs(node, regions, users[node], bridges):
             regions.nodes.add(node)
     return regions
 
 
-def _belongs(node: Node, regions: Regions, users: list[Node]) -> bool:
+def _belongs(node: Node, regions: Regions, users: list[Node], bridges: frozenset[str]) -> bool:
     if "T" not in node.attrs or node.attrs["T"].type not in FLOAT_TYPES:
         return False
     if node.op in PRODUCTS:
@@ -51,6 +54,8 @@ def _belongs(node: Node, regions: Regions, users: list[Node]) -> bool:
     data = [source for source, _ in node.inputs if source not in regions.weights]
     if not any(source in regions.nodes for source in data):
         return False
+    if node.op in bridges or (bridges and node.op == "Mul" and len(data) == 2):
+        return regions.nodes.issuperset(data)
     if node.op in _SUMS:
         # Two shifts in a row could be reordered, and the smaller one lost. A residual sum is safe.
         beside = [_skip_moves(data[0]), *users]

@@ -1,0 +1,192 @@
+"""Runs a signature in three steps: TensorFlow, its dense region on OpenVINO, and TensorFlow again.
+
+OpenVINO gets only inputs like those that it was checked on. TensorFlow runs every other call whole,
+so errors, NaN and infinity are TensorFlow's own.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from serving import machine
+from serving.core.tensors import Tensor, within_rounding
+from serving.errors import unusable
+from serving.loaders.tensorflow import copies, openvino, runtime
+from serving.loaders.tensorflow.analysis.cut import Cut, find_cut
+from serving.loaders.tensorflow.analysis.program import Ref, link, origins
+from serving.loaders.tensorflow.graph import Graph, pruned
+from serving.loaders.tensorflow.paged import Paged
+from serving.priority import at_normal_priority
+from serving.protocol import protos, tensor_proto
+
+# No larger input or weight goes to OpenVINO, whose activations may turn an overflow's NaN into 0.
+LARGEST = 1e9
+_COPIES_WHILE_CONVERTING = 6
+_MAX_WEIGHT_BYTES = 1 << 30  # They pass through a protobuf.
+_FLOAT32 = 1
+
+
+def _is_moderate(tensor: Tensor) -> bool:
+    return bool(tensor.size and tensor.min() > -LARGEST and tensor.max() < LARGEST)
+
+
+@dataclass
+class Converter:
+    """Converts the regions of one session. Signatures with equal regions share a network."""
+
+    session: runtime.Session
+    graph: Graph
+    inlined: Any
+    cpus: int
+    networks: dict[tuple[bytes, str], openvino.Network] = field(default_factory=dict)
+    checked: set[openvino.Network] = field(default_factory=set)
+
+    def network(self, cut: Cut, shapes: list[tuple[int, ...]], precision: str) -> openvino.Network:
+        sizes = [[dim.size for dim in each.attr("shape").shape.dim] for each in cut.variables]
+        size = sum(4 * abs(math.prod(each)) for each in sizes)
+        if size > min(_MAX_WEIGHT_BYTES, machine.free_memory() / _COPIES_WHILE_CONVERTING):
+            raise unusable("its weights are too large to convert")
+        graph_def = self._region(cut, shapes)
+        key = hashlib.sha256(graph_def).digest(), precision
+        if key not in self.networks:
+            # It starts threads, which inherit its priority.
+            make = partial(openvino.Network, graph_def, self.cpus, precision)
+            self.networks[key] = at_normal_priority(make)
+        return self.networks[key]
+
+    def _region(self, cut: Cut, shapes: list[tuple[int, ...]]) -> bytes:
+        """A GraphDef of the region alone, whose names do not depend on the signature."""
+        region, names = protos.GraphDef(versions=self.inlined.versions), dict[Ref, str]()
+        for ref, shape in zip(cut.inputs, shapes, strict=True):
+            node = region.node.add(name=f"input_{len(names)}", op="Placeholder")
+            node.attr["dtype"].type, names[ref] = _FLOAT32, node.name
+            for size in (-1, *shape[1:]):
+                node.attr["shape"].shape.dim.add(size=size)
+        tensors = list(map(copies.tensor_name, cut.weights))
+        values = copies.compute(self.session, self.inlined, tensors) if tensors else []
+        for ref, value in zip(cut.weights, values, strict=True):
+            if not _is_moderate(value):
+                raise unusable("a weight is huge or not finite")
+            node = region.node.add(name=f"weight_{len(names)}", op="Const")
+            node.attr["value"].tensor.ParseFromString(tensor_proto.encode(value, as_content=True))
+            node.attr["dtype"].type, names[ref] = node.attr["value"].tensor.dtype, node.name
+        for each in cut.nodes:
+            inputs = [names[ref] for ref in each.inputs]
+            node = region.node.add(name=f"op_{len(names)}", op=each.op, input=inputs)
+            names[each, 0] = node.name
+            for attr in each.definition.attr:
+                node.attr[attr.name].CopyFrom(each.attr(attr.name))
+        for number, ref in enumerate(cut.outputs):
+            node = region.node.add(name=f"output_{number}", op="Identity", input=[names[ref]])
+            node.attr["T"].type = _FLOAT32
+        return bytes(region.SerializeToString(deterministic=True))
+
+
+class Split:
+    """One signature, split around its dense region."""
+
+    def __init__(self, converter: Converter, signature: str, sample: Sequence[Tensor]) -> None:
+        """Raises unless OpenVINO computes the region as TensorFlow does."""
+        graph, session = converter.graph, converter.session
+        self._session, self._feeds = session, list(graph.feeds[signature].values())
+        fetches = list(graph.fetches[signature].values())
+        copy = pruned(converter.inlined, self._feeds + fetches)
+        if not (cut := find_cut(body := link(copy, self._feeds, fetches, runtime.op_def))):
+            raise unusable("it has no dense region")
+        copies.cut_waits(copy, [node.name for node in cut.reads])
+        self.cut, self._prefix = cut, session.new_prefix()
+        copies.add(session, graph, copy, self._prefix)
+        inputs = list(map(copies.tensor_name, cut.inputs))
+        self._outputs = list(map(copies.tensor_name, cut.outputs))
+        waits = [node.name for node in cut.waits]
+        self._same: dict[str, str] = {}
+        if cut.is_all:  # TensorFlow need not run, only to pass tensors on.
+            for name, ref in zip(inputs + fetches, cut.inputs + body.results, strict=True):
+                while ref not in cut.outputs and (copied := origins(ref)):
+                    ref = copied[0]
+                self._same[name] = copies.tensor_name(ref)
+        fed = [self._same.get(each, each) for each in inputs]
+        self._before = session.compile(
+            self._feeds, fed, self._prefix, targets=waits * (not cut.is_all)
+        )
+        given = self._before(sample)
+        self._shapes = [np.shape(each) for each in given]
+        if not given or () in self._shapes:
+            raise unusable("an input of its dense region has no rows")
+        self.network = converter.network(cut, self._shapes, "f32")
+        if self.network not in converter.checked:
+            self._check(copy, inputs, given)
+            converter.checked.add(self.network)
+
+    def _check(self, copy: Any, inputs: list[str], given: list[Tensor]) -> None:
+        prefix = copies.add_alone(self._session, copy, self._outputs)
+        region = self._session.compile(inputs, self._outputs, prefix)
+        random = np.random.default_rng(0)
+        noise = [random.uniform(-1, 1, shape).astype(np.float32) for shape in self._shapes]
+        for values, one_thread in (given, False), (noise, False), (noise, True):
+            pairs = zip(region(values), self.network(values, one_thread), strict=True)
+            if not all(within_rounding({"": expected}, {"": got}) for expected, got in pairs):
+                raise unusable("OpenVINO's results differ")
+        at_the_limit = region([each * np.float32(LARGEST) for each in noise])
+        if not all(np.isfinite(each).all() for each in at_the_limit):
+            raise unusable("its dense region can overflow")
+
+    def use_bfloat16(self, converter: Converter) -> None:
+        self.network = converter.network(self.cut, self._shapes, "bf16")
+
+    def compile(
+        self, fetches: list[str], make_whole: Callable[[], runtime.Compiled]
+    ) -> list[tuple[runtime.Compiled, bool]]:
+        """A way to run on all threads, and one on a single thread.
+
+        `make_whole` gives what computes the same with TensorFlow alone.
+        """
+        whole, fetches = cache(make_whole), [self._same.get(each, each) for each in fetches]
+        after = self._session.compile(self._feeds + self._outputs, fetches, self._prefix)
+
+        def call(one_thread: bool, values: Sequence[Tensor]) -> list[Tensor]:
+            with suppress(RuntimeError, *runtime.ERRORS):
+                given = self._before(values)
+                if all(map(self._was_checked, given, self._shapes)):
+                    results = self.network(given, one_thread)
+                    if all(np.isfinite(each).all() for each in results):
+                        return after([*values, *results])
+            return whole()(values)
+
+        return [(partial(call, each), each) for each in (False, True)]
+
+    @staticmethod
+    def _was_checked(tensor: Tensor, shape: tuple[int, ...]) -> bool:
+        return tensor.ndim == len(shape) and tensor.shape[1:] == shape[1:] and _is_moderate(tensor)
+
+
+def page_out(converter: Converter, splits: Sequence[Split]) -> Paged | None:
+    """Move TensorFlow's copy of the regions' variables into a file. It is seldom read again."""
+    names = {node.name for split in splits for node in split.cut.variables}
+    handles = [node for node in converter.inlined.node if node.name in names]
+    if not handles:
+        return None
+    session, access = converter.session, protos.GraphDef(node=handles)
+    for handle in handles:
+        name = handle.name
+        access.node.add(name=f"{name}/old", op="ReadVariableOp", input=[name])
+        access.node.add(name=f"{name}/new", op="Placeholder")
+        access.node.add(name=f"{name}/set", op="AssignVariableOp", input=[name, f"{name}/new"])
+        for node in access.node[-3:]:
+            node.attr["dtype"].type = handle.attr["dtype"].type
+    for node in access.node[: len(handles)]:
+        del node.input[:]
+    session.extend(access.SerializeToString(), prefix := session.new_prefix())
+
+    def each(step: str) -> list[str]:
+        return [f"{prefix}/{handle.name}/{step}" for handle in handles]
+
+    paged = Paged(list(map(np.asarray, session.callable((), each("old:0"))(()))))
+    session.callable(each("new:0"), (), each("set"))(paged.arrays)
+    return paged
