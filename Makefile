@@ -16,8 +16,7 @@ install: .venv/installed
 	touch $@
 
 demo: install
-	$(BIN)/python examples/demo.py build/demo
-	$(BIN)/tenserve serve --model_name=spiral --model_base_path=build/demo
+	@$(BIN)/python examples/demo.py build/demo
 
 test: install build/clients/installed
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
@@ -46,7 +45,9 @@ lint: install
 
 bench: install
 	$(BIN)/python -m benchmarks.servers build/bench $(ARGS)
+	$(BIN)/python -m benchmarks.features build/bench
 	$(BIN)/python -m benchmarks.operations build/bench
+	$(BIN)/python -m benchmarks.many build/bench
 
 soak: install
 	SOAK_SECONDS=$(or $(SECONDS),1200) $(BIN)/pytest -s --timeout=0 tests/e2e/test_soak.py
@@ -57,6 +58,6 @@ fuzz: install
 	FUZZ_SECONDS=$(or $(SECONDS),180) $(BIN)/pytest -s --timeout=0 tests/serving/gateway/test_access.py -k no_sequence
 
 lock:
-	$(LOCK) $(addprefix --extra=,s3 gcs azure text onnx dev) --universal -o requirements.lock
+	$(LOCK) $(addprefix --extra=,s3 gcs azure text onnx otel dev) --universal -o requirements.lock
 	$(LOCK) tests/oldest.in --extra=text --extra=forests -o tests/oldest.lock
 	$(subst pyproject.toml,tests/clients.in,$(LOCK)) -o tests/clients.lock

@@ -64,8 +64,8 @@ def run(
         calls = np.loadtxt(log.name, ndmin=2)
     if not len(calls) or (calls[:, 1] != 200).any():
         return Result(0, 0, 0)
-    # h2load ignores grpc-status, but a failed call has no data. Each reply has over 50 bytes.
-    if is_grpc and int(re.findall(r"\((\d+)\) data", report)[0]) < 50 * len(calls):
+    # h2load ignores grpc-status, but a failed call has no data. Each reply has over 30 bytes.
+    if is_grpc and int(re.findall(r"\((\d+)\) data", report)[0]) < 30 * len(calls):
         return Result(0, 0, 0)
     if rate:
         seconds = ((calls[:, 0] + calls[:, 2]).max() - calls[:, 0].min()) / 1e6

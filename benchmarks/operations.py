@@ -19,7 +19,7 @@ from tests.support.models import Exports, write_table
 from tests.support.server import Server, until, write_config
 
 
-def _cpu_share(server: Server, seconds: float = 10) -> float:
+def cpu_share(server: Server, seconds: float = 10) -> float:
     def used() -> float:
         return sum(sum(process.cpu_times()[:2]) for process in server.processes())
 
@@ -38,7 +38,7 @@ def start_and_swap(root: Path, scratch: Path) -> None:
         until(lambda: server.predict("m").status == 200)
         first = time.monotonic() - started
         time.sleep(3)
-        print(f"idle: {_cpu_share(server):.0%} of a core, {server.memory() / 1e6:.0f} MB (PSS)")
+        print(f"idle: {cpu_share(server):.0%} of a core, {server.memory() / 1e6:.0f} MB (PSS)")
         print(
             {
                 p.cmdline()[0].strip()[-16:]: p.memory_full_info().pss // 10**6
@@ -95,7 +95,7 @@ def neighbour(root: Path, scratch: Path) -> None:
         ratios = []
         for version in range(1, 8):
             until(lambda: set(server.states("heavy").values()) <= {"AVAILABLE", "END"})
-            until(lambda: _cpu_share(server, 1) < 0.2)
+            until(lambda: cpu_share(server, 1) < 0.2)
             quiet = load.run(body, 1, 4, server.rest_port, rate=200).p99_ms
             linked = shutil.copytree(heavy, scratch / "next", copy_function=os.link)
             linked.rename(scratch / f"heavy/{version}")
@@ -133,7 +133,7 @@ def idle_poll(root: Path, scratch: Path) -> None:
     ) as server:
         until(lambda: server.get("/readyz").status == 200, 300)
         time.sleep(5)
-        print(f"1,000 idle models: {_cpu_share(server):.0%} of a core")
+        print(f"1,000 idle models: {cpu_share(server):.0%} of a core")
 
 
 def scaling(root: Path, scratch: Path) -> None:

@@ -122,7 +122,8 @@ class Children:
         nodes = ray.nodes()
         gpus = sorted(int(node["Resources"].get("GPU", 0)) for node in nodes if node["Alive"])
         dead = frozenset(node["NodeID"] for node in nodes if not node["Alive"])
-        return Cluster(frozenset(apps), crashed | self._unbuilt, tuple(gpus), dead)
+        memory = sum(int(node["Resources"].get("memory", 0)) for node in nodes if node["Alive"])
+        return Cluster(frozenset(apps), crashed | self._unbuilt, tuple(gpus), dead, memory)
 
     def save_snapshot(self, snapshot: bytes) -> None:
         ray_private.kv_put(self._app, snapshot)

@@ -1,9 +1,9 @@
 """A replica as a Serve deployment."""
 
 import os
+import sys
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import ray
 from ray import serve
@@ -32,19 +32,20 @@ class Replica:
         gpus = choose_gpus(given, folder / f"gpus-{node[:8]}")
         cpus, threads = round(given.cpus) or machine.cpus(), ThreadPoolExecutor(512)
         address = Address(name, node, str(folder / f"{name}.sock"), cpus, os.getpid(), gpus)
-        check_in = partial(worker.WatcherClient(watcher_app), "check_in", seconds=5)
+        watcher = worker.WatcherClient(watcher_app)
         self._replica = replica.Replica(
             given,
             address,
             Folders(folder, user_folder(), gateway_sockets(watcher_app, node)),
             threads,
-            check_in,
+            watcher,
         )
         self._handles = HandleServer(self._replica.answer, threads)
         logs.engine_logger.handlers = [logs.Forward(self._replica.log)]
         logs.engine_logger.propagate = False
         if not given.own:
             self._replica.note_faults()
+            sys.setswitchinterval(0.0005)  # Or a call would wait 5 ms for a load's Python.
         await self._replica.start()
 
     async def run(self, request: bytes | str) -> tuple[bytes, str]:

@@ -15,21 +15,23 @@ from serving.config.models import ModelConfig
 from serving.config.server import ServerConfig
 from serving.config.settings import read_models, read_settings
 from serving.core.record import Record
+from serving.core.tensors import check_shapes
 from serving.errors import ServingError, describe, invalid, redact, unusable
 from serving.lifecycle import controller, explain, policy
-from serving.lifecycle.state import Desired, Model, Observed, Status
+from serving.lifecycle.state import Desired
 from serving.loaders.base import WARMUP_FILE, LoadOptions
 from serving.loaders.tensorflow.graph import Graph
 from serving.loaders.tensorflow.saved_model import KERAS_SUFFIXES
 from serving.logs import printable
 from serving.protocol import json_document, tfrecord
 from serving.protocol.codec import Codec, Served
+from serving.protocol.codecs import CODECS
 from serving.protocol.tfs import codecs, prediction_log
 from serving.protocol.tfs.prediction_log import MAX_RECORDS
 from serving.sources import delta
 from serving.sources import publish as publishing
-from serving.sources.scan import Scanner
 from serving.storage import read_small_file, write_atomically
+from serving.watcher.preview import preview
 
 _IMPORT_PATHS = "deployments.app:build", "deployments.app.build"
 
@@ -60,16 +62,11 @@ def _serve_config(url: str) -> ServerConfig | None:
 
 
 def _check_model(desired: Desired) -> bool:
-    config, record = desired.config, Record()
-    scanner = Scanner(config.base_path, config.model_platform, desired.options)
-    listing = scanner.scan(0, ())
-    while True:  # `latest` looks further down each time it finds a broken version.
-        aspired = policy.aspire(Model(desired, Observed(listing=listing)), record, (), time.time())
-        versions = tuple(sorted(aspired.all() & listing.folders.keys(), reverse=True))
-        if listing.problem or set(versions) <= listing.found.keys():
-            break
-        listing = scanner.scan(0, {*versions, *listing.found}, recheck=False)
-    model = Model(desired, Observed(Status(aspired=versions), listing, record))
+    config, model = desired.config, preview(desired)
+    versions, aspired = (
+        model.status.aspired,
+        policy.aspire(model, model.record or Record(), (), time.time()),
+    )
     whole = [version for version in versions if model.spec(version)]
     lines = [f"{config.name}: {redact(config.base_path)} ({config.model_platform})"]
     chosen = config.model_version_policy.model_dump(exclude_none=True) or {"latest": {}}
@@ -151,6 +148,9 @@ def warmup(args: Namespace) -> None:
     records = []
     for path in map(Path, args.requests):
         data = path.read_bytes()
+        if path.suffix.lower() == ".tfrecord":
+            records += _logged(served, path, data)
+            continue
         lines = (
             documents.decode(data).encode().splitlines()
             if path.suffix.lower() == ".jsonl"
@@ -168,6 +168,15 @@ def warmup(args: Namespace) -> None:
     print(f"Wrote {len(records)} requests to {export / WARMUP_FILE}")
 
 
+def _logged(served: Served, path: Path, data: bytes) -> list[bytes]:
+    """The requests of a request log, without their replies."""
+    try:
+        requests = filter(None, map(prediction_log.read, tfrecord.decode(data)))
+        return [_encode(CODECS[codec](served), body) for codec, body in requests]
+    except ServingError as error:
+        raise invalid(f"{path}: {error}") from error
+
+
 def _record(served: Served, body: bytes) -> bytes:
     if "examples" not in json_document.parse(body):
         return _encode(codecs.RestPredict(served), body)
@@ -178,6 +187,7 @@ def _record(served: Served, body: bytes) -> bytes:
 
 
 def _encode(codec: Codec, body: bytes) -> bytes:
-    return tfrecord.encode(
-        prediction_log.write(codec, codec.decode(body), None).SerializeToString()
-    )
+    request = codec.decode(body)
+    for signature, inputs, _ in request.runs:
+        check_shapes(codec.served.signatures[signature].inputs, inputs)
+    return tfrecord.encode(prediction_log.write(codec, request, None).SerializeToString())

@@ -5,7 +5,6 @@ import importlib
 import os
 import socket
 import sys
-import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
@@ -45,13 +44,7 @@ def _serve(arguments: Sequence[str], drop_in: bool) -> int:
     from serving.config.server import ServerConfig
 
     if {"--help", "-h"} & set(arguments):
-        for name, default, text in flags.table():
-            print(f"{name}={default}" if default else name)
-            print(
-                textwrap.fill(
-                    text.replace("`", ""), 96, initial_indent=" " * 6, subsequent_indent=" " * 6
-                )
-            )
+        print(flags.help_text("tensorflow_model_server" if drop_in else "tenserve serve"))
         return 0
     if {"--version", "--version=true", "--version=1"} & set(arguments):
         print(f"tenserve {version('tenserve')}\nTensorFlow Library: {version('tensorflow')}")
@@ -79,6 +72,12 @@ def _url(text: str) -> str:
     raise argparse.ArgumentTypeError("give it as http://HOST:PORT or https://HOST:PORT")
 
 
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError("give a whole number above 0")
+    return int(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tenserve", description="TensorFlow Serving's APIs, on Ray Serve."
@@ -92,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(module=module)
         for each in positional:
             sub.add_argument(each.rstrip("?*+"), nargs=each[-1] if each[-1] in "?*+" else None)
-        if module == "admin":
+        if module != "files":
             url = os.environ.get("TENSERVE_URL", "http://127.0.0.1:8501")
             sub.add_argument(
                 "--url", type=_url, default=url, help="the REST port (default: %(default)s)"
@@ -129,21 +128,36 @@ def _parser() -> argparse.ArgumentParser:
         "--base", type=int, help="the version that a delta builds on; default: the newest"
     )
     warmup = command(
-        "warmup", "files", "write an export's warmup file from REST bodies", "export", "requests+"
+        "warmup",
+        "files",
+        "write an export's warmup file from REST bodies or request logs",
+        "export",
+        "requests+",
     )
     warmup.add_argument("--force", action="store_true", help="replace a warmup file")
     for sub in (publish, warmup):
         sub.add_argument("--saved_model_tags", default="serve")
 
-    command(
+    status = command(
         "status", "admin", "versions, labels, shares, and why anything is not serving", "model?"
     )
+    status.add_argument("--filter", default="", help="only models with this in their names")
+    status.add_argument("--page", type=_positive, default=1, help="of 50 models")
     command("history", "admin", "what was decided about a model, when and why", "model")
-    wait = command("wait", "admin", "exit with 0 once a version is available and answers", "model")
+    wait = command("wait", "calls", "exit with 0 once a version is available and answers", "model")
     wait.add_argument("--timeout", type=float, default=600, help="seconds (default: %(default)s)")
-    wait.add_argument("--body", help="a predict body, or @FILE; default: made from the signature")
+    wait.add_argument("--no_predict", action="store_true", help="do not call it")
+    profile = command("profile", "calls", "show where a call's time goes, down to the ops", "model")
+    profile.add_argument("--trace", type=Path, help="write the ops to this file, for Perfetto")
+    bench = command(
+        "bench", "bench", "load a model at rising concurrency, and name the limit", "model"
+    )
+    bench.add_argument("--seconds", type=float, default=3, help="for each level (default: 3)")
+    bench.add_argument("--clients", type=_positive, default=64, help="the last level (default: 64)")
+    for sub in (wait, profile, bench):
+        sub.add_argument("--body", help="JSON, or @FILE; default: warmup records, or a made-up one")
     predict = command(
-        "predict", "admin", "send a body (JSON, @FILE or -), or print an example", "model", "body?"
+        "predict", "calls", "send a body (JSON, @FILE or -), or print an example", "model", "body?"
     )
     predict.add_argument("--label")
     label = command(
@@ -153,7 +167,6 @@ def _parser() -> argparse.ArgumentParser:
         "model",
         "label",
     )
-    label.add_argument("version", type=int, nargs="?")
     split = command(
         "split",
         "admin",
@@ -167,8 +180,10 @@ def _parser() -> argparse.ArgumentParser:
     rollback = command(
         "rollback", "admin", "go back to the previous version, or a given one", "model"
     )
-    for sub in (wait, predict, promote, rollback):
+    for sub in (wait, predict, profile, bench, label, promote, rollback):
         sub.add_argument("--version", type=int)
+    for sub in (label, promote, rollback):
+        sub.add_argument("number", type=int, nargs="?", metavar="version", help="or --version")
     for sub in (label, split, promote, rollback):
         sub.add_argument("--reason", default="", help="for the history")
     return parser

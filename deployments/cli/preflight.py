@@ -3,7 +3,7 @@
 import os
 import ssl
 
-from serving.config.settings import Secrets, Settings, read_models
+from serving.config.settings import Secrets, Settings, read_defaults, read_models
 from serving.errors import invalid, unusable
 from serving.gateway.net.tls import server_context
 from serving.lifecycle import controller
@@ -17,9 +17,16 @@ def check_models(settings: Settings, patient: bool) -> None:
     controller.check(settings, models)
     for model in models:
         check_installed(model.base_path)
+    if config.model_root:
+        check_installed(config.model_root)
+        read_defaults(config)
+        root = local_path(config.model_root)
+        if root and not (root.is_dir() or patient or config.ray_address):
+            raise unusable(f"Found no folder {root} (--model_root).")
     if (
         config.model_config_file
         or config.ray_address
+        or not models
         or not (path := local_path(models[0].base_path))
     ):
         return

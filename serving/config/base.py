@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from serving.errors import invalid, redact
+from serving.errors import ServingError, invalid, redact
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -24,17 +24,25 @@ class Section(BaseModel):
     def _known_keys(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        try:
+            return cls.spell(data)
+        except ServingError as error:
+            raise ValueError(error.message) from None
+
+    @classmethod
+    def spell(cls, data: dict[Any, Any]) -> dict[str, Any]:
+        """With each key as its field is named."""
         # Protobuf's JSON spells base_path as basePath.
         names = {name.replace("_", ""): name for name in cls.model_fields}
         spelled = {}
         for key, value in data.items():
             name = names.get(str(key).strip().lower().replace("_", ""))
             if name is None:
-                raise ValueError(
+                raise invalid(
                     f"Unknown key {str(key)[:80]!r}.{suggest(str(key), cls.model_fields)}"
                 )
             if name in spelled:
-                raise ValueError(f"{name} is given twice.")
+                raise invalid(f"{name} is given twice.")
             spelled[name] = value
         return spelled
 

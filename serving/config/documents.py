@@ -1,5 +1,6 @@
 """Config text to plain dicts and lists: YAML, JSON and protobuf text."""
 
+import io
 import json
 from typing import Any
 
@@ -20,7 +21,7 @@ _MAX_EXPANDED_BYTES = 32 << 20
 
 def decode(data: bytes) -> str:
     try:
-        return data.decode("utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()  # With any line ends.
     except UnicodeDecodeError as error:
         raise invalid(f"It is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
 

@@ -12,11 +12,18 @@ from serving.protocol import protos
 
 _ENTRY = protos.POOL.FindMessageTypeByName("tensorflow.serving.ModelConfig")
 _SUFFIXES = "yaml", "yml", "json"
-_PROTO_STARTS, _OWN_STARTS = ("model_config_list", "custom_model_config"), ("models:", "---", "{")
+_PROTO_STARTS, _OWN_STARTS = (
+    ("model_config_list", "custom_model_config"),
+    ("models:", "defaults:", "---", "{"),
+)
 OWN_SETTINGS = set(ModelConfig.model_fields) - set(_ENTRY.fields_by_name)
 
 
 def parse(data: bytes, file_name: str) -> tuple[ModelConfig, ...]:
+    return parse_whole(data, file_name).models
+
+
+def parse_whole(data: bytes, file_name: str) -> ModelList:
     try:
         text = documents.decode(data)
         if not text.strip():
@@ -26,11 +33,12 @@ def parse(data: bytes, file_name: str) -> tuple[ModelConfig, ...]:
         if start.startswith(_PROTO_STARTS) or not (
             suffix in _SUFFIXES or start.startswith(_OWN_STARTS)
         ):
-            return from_proto(documents.parse_text_proto(text, protos.ModelServerConfig()))
+            listed = from_proto(documents.parse_text_proto(text, protos.ModelServerConfig()))
+            return ModelList(models=listed)
         document = documents.from_json(text) if suffix == "json" else documents.from_yaml(text)
         if not isinstance(document, dict):
             raise invalid("It needs a `models:` list.")
-        return ModelList.read(document).models
+        return ModelList.read(document)
     except ServingError as error:
         raise invalid(redact(f"{file_name}: {error}")) from None
 

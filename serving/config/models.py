@@ -203,6 +203,7 @@ class ModelConfig(Section):
     freeze: bool | None = None
     openvino: bool | None = None
     op_libraries: tuple[str, ...] = ()
+    load_on_demand: bool | None = None
     shards: int = Field(1, ge=1, le=256)
     swap: Annotated[Literal["load_first", "unload_first"], BeforeValidator(_lower)] = "load_first"
     replicas: Replicas | None = None
@@ -270,4 +271,12 @@ Models = Annotated[tuple[ModelConfig, ...], AfterValidator(_distinct)]
 
 
 class ModelList(Section):
-    models: Models
+    models: Models = ()
+    defaults: dict[str, Any] = {}  # For the models under --model_root.
+
+    @model_validator(mode="after")
+    def _not_blank(self) -> Self:
+        if not self.model_fields_set:
+            raise ValueError("It needs a `models:` list.")
+        ModelConfig.read(self.defaults | {"name": "any", "base_path": "/any"}, "defaults: ")
+        return self

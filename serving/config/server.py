@@ -1,11 +1,11 @@
-"""All configuration. Each field but `models` is a flag, for parsing, --help and the docs."""
+"""All configuration. Each field with a description is a flag, for parsing, --help and the docs."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from serving.config.base import Section
-from serving.config.models import Models
+from serving.config.models import ModelConfig, Models
 
 MIB = 1 << 20
 Words = Annotated[
@@ -35,11 +35,18 @@ def refused(default: Any, why: str) -> Any:
 
 class ServerConfig(Section):
     models: Models | None = None
+    defaults: dict[str, Any] = {}
 
     model_name: str = flag("default", "Name of the model at `--model_base_path`.")
     model_base_path: str = path("Folder or URL that holds one model's numbered versions.")
     model_config_file: str = path(
         "Text proto, YAML or JSON that lists models. Overrides the two above."
+    )
+    model_root: str = path("Folder or URL in which each folder is a model.")
+    allow_python_models: bool = flag(False, "Run a `model.py` that is found under `--model_root`.")
+    load_on_demand: bool = flag(False, "Default of a model's `load_on_demand`.")
+    max_loaded_bytes: int = flag(
+        0, "Above this, models that load on demand leave. 0 is 60% of the nodes' memory.", ge=0
     )
     model_config_file_poll_wait_seconds: float = flag(
         0, "How often to read that file. 0 or less is once."
@@ -198,6 +205,9 @@ class ServerConfig(Section):
         extra = cls.model_fields[name].json_schema_extra
         return str(extra["kind"]) if isinstance(extra, dict) else ""
 
+    def loads_on_demand(self, model: ModelConfig) -> bool:
+        return self.load_on_demand if model.load_on_demand is None else model.load_on_demand
+
     def notes(self) -> list[str]:
         return [
             f"--{name} has no effect: {type(self).model_fields[name].description}."
@@ -210,8 +220,10 @@ class ServerConfig(Section):
         for name in self.model_fields_set:
             if self.kind(name) == "refused" and getattr(self, name):
                 raise ValueError(f"--{name}: {type(self).model_fields[name].description}.")
-        if self.models is None and not (self.model_base_path or self.model_config_file):
-            raise ValueError("Give --model_base_path or --model_config_file.")
+        if self.models is None and not (
+            self.model_base_path or self.model_config_file or self.model_root
+        ):
+            raise ValueError("Give --model_base_path, --model_config_file or --model_root.")
         if self.models is not None and (self.model_base_path or self.model_config_file):
             raise ValueError("Give models, or a base path or config file, but not both.")
         if not (self.port or self.grpc_socket_path or self.rest_api_port):

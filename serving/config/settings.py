@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError
 
-from serving.config import documents, model_file
+from serving.config import documents, model_file, root
 from serving.config.models import BatchingConfig, ModelConfig
 from serving.config.server import ServerConfig
 from serving.core.specs import LoadOptions
@@ -112,7 +112,17 @@ def read_models(config: ServerConfig) -> tuple[ModelConfig, ...]:
     if config.model_config_file:
         data = _read("model_config_file", config.model_config_file)
         return model_file.parse(data, config.model_config_file)
+    if not config.model_base_path:
+        return ()
     return (ModelConfig.read({"name": config.model_name, "base_path": config.model_base_path}),)
+
+
+def read_defaults(config: ServerConfig) -> dict[str, Any]:
+    """For the models under --model_root."""
+    in_file, url = {}, config.model_config_file
+    if url:
+        in_file = model_file.parse_whole(_read("model_config_file", url), url).defaults
+    return root.read_section(config.defaults) | root.read_section(in_file)
 
 
 def _read(flag: str, url: str) -> bytes:

@@ -59,6 +59,8 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
     close: bool = False  # Or end it.
     chain: tuple[str, ...] = ()  # The models that wait for this call, outermost first.
     trace: str = ""  # A `traceparent`, for the calls that this one leads to.
+    timed: bool = False  # Say how long each stage took.
+    profile: bool = False  # And each op.
 
 
 class Call(msgspec.Struct, array_like=True, gc=False):
@@ -93,6 +95,14 @@ class NotReplayed(BaseException):
     """A call that may have run before would write state. A model's `except` must not catch it."""
 
 
+class OpTime(msgspec.Struct):
+    name: str
+    kind: str
+    start_micros: int
+    micros: int
+    thread: int
+
+
 class Extra(msgspec.Struct, omit_defaults=True):
     """What only some replies carry."""
 
@@ -104,6 +114,8 @@ class Extra(msgspec.Struct, omit_defaults=True):
     # (rows of callers, rows run) for each batch that this call led.
     batches: list[tuple[int, int]] = []
     ticket: str = ""  # Its stream has more.
+    times: dict[str, float] = {}  # Seconds, by stage.
+    ops: list[OpTime] = []
     apart: bool = False  # Automatic batching gains nothing on its message's calls.
 
 
@@ -119,6 +131,8 @@ class Reply(msgspec.Struct, array_like=True, gc=False):
     fate: Fate = Fate.ANSWERED
     version: int | None = None  # Filled in by the gateway.
     stream: Any = None  # Likewise, for the first reply of a stream.
+    queue_seconds: float = 0.0  # Likewise.
+    batch_rows: int = 0  # Of all callers, if it was part of a batch.
 
     @classmethod
     def of_error(cls, error: ServingError, index: int = 0) -> "Reply":

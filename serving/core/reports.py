@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from serving.core.evidence import Evidence, Tally
-from serving.core.routes import Address, Table
+from serving.core.routes import Address, Changes, Table
 from serving.core.specs import Info, LoadError, Spec
 
 T = TypeVar("T")
@@ -71,6 +71,7 @@ class Orders:
     keep: frozenset[str] = frozenset()
     load: dict[str, Spec] = field(default_factory=dict)
     describe: frozenset[str] = frozenset()  # Instances whose Info is wanted.
+    revision: int = 0  # Of what its host is to hold.
     replacing: bool = False  # Another replica of the host holds what this one is to load.
 
 
@@ -92,6 +93,8 @@ class News:
         default_factory=dict
     )  # By instance and stage.
     lines: list[Line] = field(default_factory=list)
+    # By model and version, sums over calls: 1; seconds in all, running, queued; batch rows.
+    splits: dict[tuple[str, int], list[float]] = field(default_factory=dict)
 
 
 @dataclass
@@ -109,6 +112,8 @@ class GatewayReport:
     busy: float = 0.0  # Its share of one core.
     room: int = 0  # How many more gateways its node could run.
     cpus: int = 1
+    takes_changes: bool = False
+    running: frozenset[str] = frozenset()  # The instances that have calls at this moment.
 
 
 @dataclass(frozen=True)
@@ -119,6 +124,7 @@ class Update:
     stop: bool = False
     has_siblings: bool = False  # Other gateways share its ports.
     shed: bool = False  # One of them should take some of its connections.
+    changes: Changes | None = None  # In place of a table.
 
 
 def first_sibling(gateway: str) -> str:

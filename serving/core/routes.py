@@ -79,6 +79,7 @@ class ModelRoutes:
     logging: RequestLogging | None = None
     platform: str = ""
     internal: bool = False  # Only other models may call it.
+    awake: bool = True  # False while it is being unloaded for good.
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,24 @@ class Table:
     serial: int = 0
     models: dict[str, ModelRoutes] = field(default_factory=dict)
     ready: bool = False
+    on_demand: frozenset[str] = frozenset()  # Models that may be loaded for a call.
+
+    def changes_since(self, old: "Table") -> "Changes":
+        names = self.on_demand is not old.on_demand
+        return Changes(
+            serial=self.serial,
+            models={n: each for n, each in self.models.items() if each is not old.models.get(n)},
+            removed=frozenset(old.models.keys() - self.models.keys()),
+            ready=self.ready,
+            toggled=self.on_demand ^ old.on_demand if names else frozenset(),
+        )
+
+    def after(self, changes: "Changes") -> "Table":
+        models = {
+            n: e for n, e in (self.models | changes.models).items() if n not in changes.removed
+        }
+        on_demand = self.on_demand ^ changes.toggled if changes.toggled else self.on_demand
+        return Table(changes.serial, models, changes.ready, on_demand)
 
     def version(self, spec: ModelSpec) -> int | None:
         """The version that a spec names, by number or by label."""
@@ -117,6 +136,17 @@ class Table:
             return found
         which = "any versions" if version is None else f"version {version}"
         raise ServingError(Code.NOT_FOUND, f"Could not find {which} of model {spec.name[:200]}")
+
+
+@dataclass(frozen=True)
+class Changes:
+    """From one table to a later one."""
+
+    serial: int
+    models: dict[str, ModelRoutes]
+    removed: frozenset[str]
+    ready: bool
+    toggled: frozenset[str]  # The names that enter or leave `on_demand`.
 
 
 def pick(shares: dict[int, float], key: bytes) -> int:

@@ -117,6 +117,7 @@ class SignatureInfo:
     rows: Rows
     effect: str = ""  # What writes state.
     problem: str = ""  # Why it can never run.
+    takes_bytes: bool = False
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from serving.errors import invalid
+
 Tensor = np.ndarray[Any, Any]
 Tensors = dict[str, Tensor]
 # A signature, its inputs in the signature's order, and the outputs to compute.
@@ -27,6 +29,19 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 class TensorSpec:
     dtype: np.dtype[Any] | None  # None for a type that cannot cross the API, such as a resource.
     shape: tuple[int, ...] | None = None  # None for an unknown rank, -1 for an unknown size.
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        pairs = zip(shape, self.shape or (), strict=False)
+        return self.shape is None or (
+            len(shape) == len(self.shape) and all(b in (a, -1) for a, b in pairs)
+        )
+
+
+def check_shapes(specs: Mapping[str, TensorSpec], inputs: Tensors) -> None:
+    for name, tensor in inputs.items():
+        if not specs[name].fits(tensor.shape):
+            wanted = list(specs[name].shape or ())
+            raise invalid(f"The input {name!r} has the shape {list(tensor.shape)}, not {wanted}.")
 
 
 class Independence(Enum):
@@ -59,6 +74,7 @@ class Signature:
     rows: Rows = Rows()
     open_ended: bool = False  # Its run time has no bound, so it runs with a time limit.
     streams: bool = False  # A call has any number of results, from `Servable.stream`.
+    takes_bytes: bool = False  # Its strings are files or records, and not text.
 
     @cached_property
     def sole_input(self) -> str:

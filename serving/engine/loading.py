@@ -126,4 +126,6 @@ def _optimize(servable: Servable, samples: list[Run], notes: Path) -> str:
 def _describe(servable: Servable, name: str) -> SignatureInfo:
     signature = servable.signatures[name]
     effect = (signature.effect or "its platform says so") * signature.writes_state
-    return SignatureInfo(signature.rows, effect, servable.problems.get(name, ""))
+    return SignatureInfo(
+        signature.rows, effect, servable.problems.get(name, ""), signature.takes_bytes
+    )

@@ -37,6 +37,7 @@ _PARALLEL_LOADS = 2
 # In a shared replica, a load that takes longer than this lets the next one start.
 _LOAD_TURN_SECONDS = 5.0
 _TAKE_OVER_SECONDS = 120.0
+_SETTLE_SECONDS = 5.0
 
 
 class Replica:
@@ -46,10 +47,11 @@ class Replica:
         address: Address,
         folders: loading.Folders,
         threads: Executor,
-        check_in: Callable[[bytes], Awaitable[bytes]],
+        ask_watcher: Callable[..., Awaitable[Any]],
     ) -> None:
         self._assignment, self.address, self._folders = assignment, address, folders
-        self._threads, self._ask_watcher = threads, check_in
+        self._threads, self._ask_watcher = threads, ask_watcher
+        self._revision, self._settled_at, self._unsettled, self._frozen = 0, 0.0, False, False
         self.loaded: dict[str, Loaded] = {}
         self._loading: dict[str, asyncio.Task[None]] = {}
         self._begun: set[str] = set()
@@ -57,6 +59,7 @@ class Replica:
         self._unreported: set[str] = set()
         self._lines: deque[Line] = deque(maxlen=100)
         self._changed, self._slots = asyncio.Event(), asyncio.Semaphore(_PARALLEL_LOADS)
+        self._checked_in = asyncio.Event()
         self._turns, self._trimmer = Turns(), memory.Trimmer()
         self._gil, self._room = pressure.GilProbe(BUSY_THREADS.__len__), pressure.Room()
         # One core is the replica's own, and one the gateway's.
@@ -86,13 +89,12 @@ class Replica:
         """Returns once it holds what it was started for. Raises if its own version fails."""
         own = self._assignment.own
         replacing = not own and await self._check_in()
-        self._checking_in = asyncio.create_task(self._check_in_forever())
+        self._checking_in = asyncio.gather(self._check_in_forever(), self._listen_for_orders())
         for instance, spec in own.items():
             await self._load(instance, spec)
             if failure := self._failures.get(instance):
                 await self._check_in()
                 raise ServingError(failure.code, failure.message)
-            gc.freeze()
         if replacing and self._loading:
             await asyncio.wait(self._loading.values(), timeout=_TAKE_OVER_SECONDS)
         memory.keep_buffers()
@@ -141,13 +143,37 @@ class Replica:
         except LoadFailed as failed:
             self._failures[instance] = failed.error
         self._begun.discard(instance)
-        if len(self._loading) <= 1:
-            self._changed.set()
+        self._unsettled = True
+        self._changed.set()
+        if self._assignment.own:
             self._settle()
 
     def _settle(self) -> None:
-        memory.return_memory()
-        self._trimmer = memory.Trimmer()
+        """Give back what loads and unloads have freed. That stalls calls, so it is done seldom."""
+        if self._unsettled and time.monotonic() > self._settled_at + _SETTLE_SECONDS:
+            memory.return_memory()
+            self._trimmer, self._settled_at, self._unsettled = (
+                memory.Trimmer(),
+                time.monotonic(),
+                False,
+            )
+            if (
+                self.loaded and not self._frozen
+            ):  # What the platform imported need not be looked at again.
+                self._frozen = True
+                gc.freeze()
+
+    async def _listen_for_orders(self) -> None:
+        while not self._assignment.own:
+            revision = self._revision
+            try:
+                if await self._ask_watcher(
+                    "await_orders", self._assignment.host, revision, seconds=10
+                ):
+                    self._changed.set()
+                    await self._checked_in.wait()
+            except Exception:  # The watcher is away.
+                await asyncio.sleep(0.5)
 
     async def _load_in_turn(self, instance: str, spec: Spec) -> None:
         async with self._slots:
@@ -163,12 +189,15 @@ class Replica:
         while True:
             self._changed.clear()
             await self._check_in()
+            self._checked_in.set()
+            self._checked_in = asyncio.Event()
+            self._settle()
             self._trimmer.trim_if_grown()
             for streams in (each.runner.streams for each in self.loaded.values()):
                 for ticket in streams.forgotten():
                     self._threads.submit(streams.close, ticket)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), 2.0 if self._assignment.own else 0.5)
+                await asyncio.wait_for(self._changed.wait(), 2.0)
 
     async def _check_in(self) -> bool:
         """Returns whether this replica is to replace one that still runs."""
@@ -189,7 +218,7 @@ class Replica:
             room=self._room.read() * self._gil.is_saturated() if self._assignment.own else 0,
         )
         try:
-            orders = unpack(Orders, await self._ask_watcher(pack(report)))
+            orders = unpack(Orders, await self._ask_watcher("check_in", pack(report), seconds=5))
         except Exception as error:
             logger.warning("The watcher is away: %s", describe(error))
             return False
@@ -201,6 +230,7 @@ class Replica:
             (self._notes / instance).unlink(missing_ok=True)
         self._crashed = frozenset()
         if not self._assignment.own:
+            self._revision = orders.revision
             self._follow(orders)
         return orders.replacing
 
@@ -212,10 +242,11 @@ class Replica:
             for instance in unwanted:
                 self.loaded.pop(instance).files.close()
             self._changed.set()
-            self._settle()
+            self._unsettled = True
 
     async def stop(self) -> None:
         """Wait until this node's gateways have closed their sockets, and streams have ended."""
+        self._checking_in.add_done_callback(lambda both: both.cancelled() or both.exception())
         self._checking_in.cancel()
 
         def in_use() -> bool:

@@ -33,6 +33,7 @@ class Dispatcher:
         self.pool, self.scheduler = Pool(self, transports), Scheduler()
         self.queue = self.scheduler.queue
         self.running = self.peak = 0
+        self.model = ""
         self.retired = False  # It has left the routing table.
         self.streams: set[OpenStream] = set()
         self.batch_waits: list[float] = []
@@ -73,6 +74,9 @@ class Dispatcher:
                 self._dispatch()
         elif self._held and len(queue) >= self._held:
             self._dispatch()
+
+    def is_in_use(self) -> bool:
+        return bool(self._sweeping or self.streams)
 
     def is_behind(self, now: float) -> bool:
         return bool(self.queue) and now - self.queue[0].queued_at > PATIENCE_SECONDS
@@ -117,11 +121,11 @@ class Dispatcher:
         waiting, version, finished, answers = lane.waiting, self.route.version, [], []
         if replies[0].fate is Fate.HAS_TURN:
             return self._use_turn(lane)
-        self.running -= len(replies)
+        self.running, sent_at = self.running - len(replies), lane.sent_at
         for reply in replies:
             pending = waiting.pop(reply.index)
             if not reply.fate:
-                reply.version = version
+                reply.version, reply.queue_seconds = version, sent_at - pending.queued_at
                 finished.append((pending, reply))
                 answers.append(reply)
                 if reply.extra:

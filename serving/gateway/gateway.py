@@ -22,6 +22,7 @@ from serving.gateway.api.context import Context
 from serving.gateway.api.grpc import Grpc
 from serving.gateway.api.rest import Rest
 from serving.gateway.auth import Guard
+from serving.gateway.cold import Cold
 from serving.gateway.data_plane import DataPlane
 from serving.gateway.log import Log
 from serving.gateway.net import http1, http2, listeners
@@ -50,7 +51,14 @@ class Gateway:
         self._name, self._listener, self._ask_watcher = name, listener, ask_watcher
         self._offers, self._has_watcher_metrics = offers, has_watcher_metrics
         self.clients, self.log = Clients(listener), Log(listener.access_log)
-        self.plane = DataPlane(listener, transports, self.clients, self.log, self._report_loss)
+        self.plane = DataPlane(
+            listener,
+            transports,
+            self.clients,
+            self.log,
+            self._report_loss,
+            Cold(listener, ask_watcher),
+        )
         kind = hashlib.sha256(first_sibling(name).encode()).hexdigest()[:6]
         self._siblings = Siblings(
             offers.with_name(f"{offers.name}.{kind}"), self.plane.dump_metrics
@@ -92,6 +100,7 @@ class Gateway:
         )
         report.stopped, report.port_taken = self._serving.done(), self._port_taken
         report.busy, report.room, report.cpus = self._load.read(), self._room.read(), machine.cpus()
+        report.takes_changes = True
         self.plane.survey(report)
         if not self._news:
             self._news = News(uuid.uuid4().hex, lines=self.log.lines)
@@ -100,8 +109,8 @@ class Gateway:
         report.news = self._news
         update = unpack(Update, await self._ask_watcher("sync", pack(report), seconds=seconds))
         self._news = None
-        if update.table:
-            self.plane.apply(update.table)
+        if table := self.plane.table.after(update.changes) if update.changes else update.table:
+            self.plane.apply(table)
         self.clients.has_siblings = update.has_siblings
         if update.shed and monotonic() > self._shed_at + _SHED_SECONDS:
             self._shed_at = monotonic()
@@ -147,6 +156,8 @@ class Gateway:
         await self._nested.close(self._listener.shutdown_timeout_seconds)
         self._siblings.close()
         await self._flush()
+        if self.plane.tracer:
+            await asyncio.to_thread(self.plane.tracer.flush)
         self._ports = []
 
     async def _open(self) -> listeners.Sharing | None:

@@ -6,6 +6,7 @@ import traceback
 import uuid
 from time import monotonic
 
+from serving.core.calls import Reply
 from serving.core.reports import Line
 from serving.errors import Code, ServingError
 from serving.gateway.net.exchange import Exchange
@@ -31,7 +32,7 @@ class Log:
         self.say(logging.ERROR, f"{type(error).__name__} at {place.filename}:{place.lineno}")
         return ServingError(Code.INTERNAL, "The gateway failed. Its log says where.")
 
-    def access(self, exchange: Exchange, status: str) -> bytes:
+    def access(self, exchange: Exchange, status: str, reply: Reply | None = None) -> bytes:
         """Write the access line. Returns the request's id, which is safe to put in a header."""
         request_id = exchange.headers.get(b"x-request-id", b"").strip()
         if not _REQUEST_ID.fullmatch(request_id):
@@ -46,6 +47,12 @@ class Log:
                 "request_id": request_id.decode(),
                 "client": peer[0] if peer else "",
             }
+            more: dict[str, object] = {"code": reply.code.name} if reply and reply.code else {}
+            if reply and reply.version is not None:
+                more["version"], more["batch_rows"] = reply.version, reply.batch_rows or reply.rows
+                more["queue_ms"] = round(reply.queue_seconds * 1e3, 2)
+                more["run_ms"] = round(reply.run_seconds * 1e3, 2)
             text = "{method} {path} {status} {ms} ms id={request_id}".format(**fields)
+            text, fields = text + "".join(f" {k}={v}" for k, v in more.items()), fields | more
             self.say(logging.INFO, text, **fields)
         return request_id

@@ -22,6 +22,7 @@ class Metrics:
         self._times: dict[tuple[str, Any, type[Codec], str], list[float]] = {}
         self._table = Table()
         self.traffic: dict[tuple[str, int], Tally] = {}
+        self.splits: dict[tuple[str, int], list[float]] = {}
         self._count = Numbers(f"{_TF}request_count", "Requests.", "model_name", "status")
         self._latency = Histogram(
             f"{_TF}request_latency",
@@ -81,14 +82,23 @@ class Metrics:
             "signature",
             bounds=1e-4 * 2.0 ** np.arange(20),
         )
+        self._by_model: list[Family] = [
+            self._count,
+            self._latency,
+            self._runtime,
+            self._examples,
+            self._example_total,
+            self._batch_rows,
+        ]
         self._all = [each for each in vars(self).values() if isinstance(each, Numbers | Histogram)]
 
     def succeeded(self, model: str, codec: type[Codec], reply: Reply, seconds: float) -> None:
         key = model, reply.version, codec, reply.signature
+        figures = seconds, reply.run_seconds, reply.queue_seconds, reply.batch_rows or reply.rows
         try:
-            self._times[key] += seconds, reply.run_seconds
+            self._times[key] += figures
         except KeyError:
-            self._times[key] = [seconds, reply.run_seconds]
+            self._times[key] = list(figures)
         if codec is GrpcMultiInference and reply.extra:
             self._examples.add((model,), [reply.extra.examples])
             self._example_total.add((model,), reply.extra.examples)
@@ -122,7 +132,10 @@ class Metrics:
     def collect(self, table: Table) -> None:
         times, self._times = self._times, {}
         for (model, version, codec, signature), pairs in times.items():
-            whole, run = np.array(pairs).reshape(-1, 2).T * 1e6
+            columns = np.array(pairs).reshape(-1, 4).T
+            whole, run = columns[:2] * 1e6
+            sums = np.append(len(whole), columns.sum(1)) + self.splits.get((model, version), 0)
+            self.splits[model, version] = sums.tolist()
             if codec is not GrpcMultiInference:
                 api = codec.operation.lower() if codec.protocol == "REST" else codec.operation
                 self._count.add((model, "OK"), len(whole))
@@ -136,14 +149,24 @@ class Metrics:
             spread = dict(zip(buckets.astype(int).tolist(), counts.tolist(), strict=True))
             self.traffic.setdefault((model, version), Tally()).add(Tally(len(whole), times=spread))
         if table is not self._table:
+            self._follow(self._table, table)
             self._table = table
-            known = {(name, str(s.version)) for name, m in table.models.items() for s in m.statuses}
-            for metric in (self._by_version, self._seconds):
-                metric.series = {
-                    labels: v for labels, v in metric.series.items() if labels[:2] in known
-                }
-            for name in table.models:
-                self._count.add((name, "OK"), 0)
+
+    def _follow(self, old: Table, new: Table) -> None:
+        """Drop the series of forgotten versions, and of models that have been evicted."""
+        changed = {n for n, model in new.models.items() if model is not old.models.get(n)}
+        gone = old.models.keys() - new.models.keys()
+        known = {(n, str(each.version)) for n in changed for each in new.models[n].statuses}
+        for metric in (self._by_version, self._seconds):
+            for labels in [each for each in metric.series if each[0] in changed or each[0] in gone]:
+                if labels[:2] not in known:
+                    del metric.series[labels]
+        unloaded = {name for name in gone if name in old.on_demand}
+        for metric in self._by_model if unloaded else ():
+            for labels in [each for each in metric.series if each[0] in unloaded]:
+                del metric.series[labels]
+        for name in changed:
+            self._count.add((name, "OK"), 0)
 
     def families(
         self, table: Table, dispatchers: Mapping[str, Dispatcher], dropped_logs: int

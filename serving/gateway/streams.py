@@ -52,6 +52,6 @@ async def replies(
     finally:
         if stream:
             stream.close()
-            plane.count_stream(inference, stream.ending(last))
+            plane.count(inference, stream.ending(last))
         elif inference:
             inference.cancel()

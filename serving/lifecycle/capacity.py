@@ -76,13 +76,15 @@ def adjust(model: Model, now: float) -> Model:
 def placements(model: Model) -> list[Placement]:
     # At low priority, a load would starve beside runs that never end.
     urgent = any(model.running(each).stuck.runs for each in model.serving.values())
+    on_demand = model.server.loads_on_demand(model.config)
     return [
         Placement(
             instance=each.id,
             spec=each.spec,
             shared=each.shared,
             replicas=1 if each.shared else max(each.replicas - each.lent, 1),
-            urgent=urgent,
+            urgent=urgent or on_demand,  # A call is waiting for it.
+            on_demand=on_demand,
             one_per_gpu=not (model.config.replicas or model.server.num_replicas),
         )
         for each in model.status.instances.values()

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from serving.config.models import ModelConfig
 from serving.config.settings import Settings
@@ -11,38 +11,22 @@ from serving.core.evidence import Evidence
 from serving.core.record import Edit, Record
 from serving.core.reports import GatewayReport, News, Orders, ReplicaReport
 from serving.core.routes import Table
-from serving.core.specs import Listing, Spec
+from serving.core.specs import Listing
 from serving.errors import describe, redact, unusable
-from serving.lifecycle import capacity, explain, parts, routes, shards
+from serving.lifecycle import capacity, explain, routes
+from serving.lifecycle.catalog import Catalog
+from serving.lifecycle.composition import Composition
 from serving.lifecycle.effects import CountLoad, EditRecord, Effect, Log, Place, Recycle, Scan
+from serving.lifecycle.entry import Entry
 from serving.lifecycle.fleet import Cluster, Fleet
 from serving.lifecycle.journal import Journal
 from serving.lifecycle.records import RecordDraft
-from serving.lifecycle.state import Desired, Model, Observed, Parts, Phase, Status, Surroundings
+from serving.lifecycle.residency import Residency
+from serving.lifecycle.state import Desired, Model, Observed, Parts, Phase, Surroundings
 from serving.lifecycle.step import MAX_ENDED, step
 
 _AFTER_ERROR_SECONDS = 5.0
 _NO_PARTS = Parts()
-
-
-@dataclass
-class Entry:
-    """One model. `step` alone writes its status, and its poller alone its listing."""
-
-    desired: Desired
-    status: Status = field(default_factory=Status)
-    listing: Listing = field(default_factory=Listing)
-    record: RecordDraft | None = None
-    evidence: tuple[tuple[str, int], Evidence] | None = None  # With its instance and stage.
-    warnings: tuple[str, ...] = ()  # Those that have been logged.
-
-    def is_configured(self) -> bool:
-        return not (self.desired.removed or self.desired.shard_of)
-
-    def has_parts(self) -> bool:
-        found = [each.traits for each in self.listing.found.values()]
-        live = [each.spec.traits for each in self.status.instances.values()]
-        return self.desired.options.fans_out or any(each.uses for each in (*found, *live))
 
 
 def check(settings: Settings, configs: Iterable[ModelConfig]) -> None:
@@ -62,12 +46,18 @@ class Controller:
         self.on_touch: Callable[[], object] = lambda: None
         self._due: dict[str, float] = {}
         self._around = Surroundings()
-        self._parts: dict[str, Parts] = {}
-        self._reconfigured = True
+        self.catalog, self.residency, self.parts = Catalog(), Residency(self), Composition(self)
+        self._reconfigured, self._ticked_at = True, 0.0
 
     def configs(self) -> tuple[ModelConfig, ...]:
+        """Those that the flags, the config file or a reload gave."""
         shown = (each for name, each in self.entries.items() if name not in self.hidden)
-        return tuple(each.desired.config for each in shown if each.is_configured())
+        live = {
+            e.desired.config.name: e.desired.config
+            for e in shown
+            if e.is_configured() and not e.from_root
+        }
+        return tuple({**live, **self.catalog.configured}.values())
 
     def check(self, configs: Sequence[ModelConfig]) -> None:
         check(self.settings, configs)
@@ -76,7 +66,11 @@ class Controller:
             if before.get(config.name, config).model_platform != config.model_platform:
                 raise unusable(f"{config.name}: a model's platform cannot change. Use a new name.")
         removed = before.keys() - {config.name for config in configs}
-        for name in self._parts.keys() & before.keys() - removed if removed else ():
+        for name in (
+            self.parts.by_model.keys() & before.keys() & self.entries.keys() - removed
+            if removed
+            else ()
+        ):
             for instance in self.entries[name].status.instances.values():
                 if used := removed.intersection(use.name for use in instance.spec.traits.uses):
                     raise unusable(f"{min(used)} cannot be removed while {name} uses it.")
@@ -85,19 +79,53 @@ class Controller:
         self.check([*configs, *hidden])
         self.hidden = {config.name for config in hidden}
         wanted = {config.name: config for config in (*configs, *hidden)}
+        lazy = {c.name: c for c in configs if self.settings.config.loads_on_demand(c)}
         for name, config in wanted.items():
-            desired = Desired(config, self.settings.load_options(config), self.settings.config)
-            entry = self.entries.setdefault(name, Entry(desired))
-            moved = entry.desired.config.base_path != config.base_path
-            if moved or entry.desired.removed:
-                entry.listing, entry.record = Listing(), None if moved else entry.record
-                self.journal.to_scan.add(name)
-            entry.desired = desired
+            if name not in lazy or (name in self.entries and self.entries[name].is_configured()):
+                self.add(config)
         for name in self.entries.keys() - wanted.keys():
-            if not (entry := self.entries[name]).desired.shard_of:
-                entry.desired = replace(entry.desired, removed=True)
-        self._reconfigured = True
+            if (entry := self.entries[name]).is_configured():
+                # Where the root has a folder of its name, it serves on until that has been read.
+                entry.from_root = True
+        self.know(replace(self.catalog, configured=lazy))
         self.hear(set(self.entries))
+
+    def know(self, catalog: Catalog) -> None:
+        """Models that came from the root, and that it has no more, are removed."""
+        self.catalog, self._reconfigured, self.generation = catalog, True, self.generation + 1
+        for name, entry in self.entries.items():
+            if entry.from_root and entry.is_configured() and name not in catalog.in_root:
+                self.residency.evict(name)
+        self.on_touch()
+
+    def is_from_root(self, name: str) -> bool:
+        """A model in the config wins over a folder of its name."""
+        entry = self.entries.get(name)
+        configured = name in self.catalog.configured or (
+            entry and entry.is_configured() and not entry.from_root
+        )
+        return name in self.catalog.in_root and not configured
+
+    def add(self, config: ModelConfig, from_root: bool = False, woken_at: float = 0.0) -> None:
+        """Serve a model, or change its settings."""
+        name = config.name
+        desired = Desired(config, self.settings.load_options(config), self.settings.config)
+        entry = self.entries.setdefault(name, Entry(replace(desired, removed=True)))
+        if self.settings.config.loads_on_demand(config) and name not in self.hidden:
+            self.residency.admit(name, woken_at, held=bool(woken_at))
+        else:
+            self.residency.forget(name)
+        moved = entry.desired.config.base_path != config.base_path
+        if moved or entry.desired.removed:
+            entry.listing, entry.record = Listing(), None if moved else entry.record
+            self.journal.to_scan.add(name)
+        if (entry.desired, entry.from_root) != (desired, from_root):
+            entry.desired, entry.from_root = desired, from_root
+            self.hear({name})
+
+    def is_due(self, name: str) -> bool:
+        """Whether it has news that no step has seen."""
+        return self._due.get(name) == 0
 
     def touch(self, names: Iterable[str]) -> None:
         """Have these models stepped at the next tick."""
@@ -115,7 +143,8 @@ class Controller:
             running=self.fleet.observe(name),
             evidence=evidence if trying and key == (trying.instance, trying.stage) else Evidence(),
             around=self._around,
-            parts=self._parts.get(name, _NO_PARTS),
+            parts=self.parts.by_model.get(name, _NO_PARTS),
+            held=name in self.residency.held,
         )
         return Model(entry.desired, observed)
 
@@ -148,6 +177,7 @@ class Controller:
             self.touch(self._due)
         if before and news.id and before[1].news.id == news.id:
             return News()
+        self.residency.hear(news, now)
         for entry in self.entries.values() if news.evidence else ():
             trying = entry.status.trying
             if trying and (key := (trying.instance, trying.stage)) in news.evidence:
@@ -185,10 +215,13 @@ class Controller:
     def tick(self, now: float) -> set[str]:
         """Step the models that are due, and return their names."""
         self.hear(self.fleet.expire(now))
-        if not (self._reconfigured or any(at <= now for at in self._due.values())):
+        overdue = self.residency.usage and now - self._ticked_at > (
+            0.1 if self.residency.held else 5
+        )
+        if not (self._reconfigured or overdue or any(at <= now for at in self._due.values())):
             return set()
-        self._reconfigured = False
-        self._survey_parts()
+        self._reconfigured, self._ticked_at = False, now
+        self.parts.survey()
         due = [name for name, at in self._due.items() if at <= now and name in self.entries]
         self._survey()
         published = dict(self.table.models)
@@ -197,61 +230,42 @@ class Controller:
                 self._step(name, now)
                 model = self.model(name)
                 self._warn(name, explain.warnings(model, now) if not model.desired.removed else ())
-                published[name] = routes.model_routes(model, self.settings)
+                if (row := routes.model_routes(model, self.settings)) != published.get(name):
+                    published[name] = row
             except Exception as error:  # Its last status stands, and the other models go on.
                 self._due[name] = now + _AFTER_ERROR_SECONDS
                 self._warn(name, [f"a fault in tenserve holds it as it is: {describe(error)}"])
                 if name not in published:
                     with suppress(Exception):
                         published[name] = routes.model_routes(self.model(name), self.settings)
-        self._survey_parts()
+        self.parts.survey()
+        self.residency.balance(now, self.parts.used)
         ended = [n for n, e in self.entries.items() if e.desired.removed and not e.status.instances]
-        for name in {*ended[:-MAX_ENDED], *[n for n in ended if self.entries[n].desired.shard_of]}:
+        unlisted = [n for n in ended if self.entries[n].desired.shard_of or n in self.catalog.names]
+        for name in {*ended[:-MAX_ENDED], *unlisted}:
+            base_path, status = (
+                self.entries[name].desired.config.base_path,
+                self.entries[name].status,
+            )
+            for version in (*status.ended, *status.failures) if name in unlisted else ():
+                self.journal.forget_loads(redact(f"{base_path.rstrip('/')}/{version}"))
             del self.entries[name]
             self._due.pop(name, None)
         published = {
             n: r for n, r in published.items() if n in self.entries and n not in self.hidden
         }
-        ready = self.table.ready or not self.waiting_for()
-        if not self.table.serial or (ready, published) != (self.table.ready, self.table.models):
-            self.table = Table(self.table.serial + 1, published, ready)
-        return set(due)
-
-    def _survey_parts(self) -> None:
-        composites = [name for name, each in self.entries.items() if each.has_parts()]
-        specs = {name: parts.composite_specs(self.model(name)) for name in composites}
-        self._keep_shards(
-            [spec for each in specs.values() for spec in each if spec.options.fans_out]
+        root_is_read = self.catalog.root_is_read or not self.settings.config.model_root
+        ready, names = (
+            self.table.ready or (root_is_read and not self.waiting_for()),
+            self.catalog.names,
         )
-
-        def find(name: str) -> Model | None:
-            is_served = name in self.entries and not self.entries[name].desired.removed
-            return self.model(name) if is_served and name not in self.hidden else None
-
-        before, self._parts = self._parts, parts.survey(specs, find)
-        names = (before.keys() | self._parts.keys()) & self.entries.keys()
-        self.touch(name for name in names if before.get(name) != self._parts.get(name))
-
-    def _keep_shards(self, specs: list[Spec]) -> None:
-        """Have an entry for each shard of these versions, and for no other."""
-        wanted = {
-            each.config.name: each
-            for spec in specs
-            for each in shards.desired(self.entries[spec.model].desired, spec)
-        }
-        self.entries |= {name: Entry(wanted[name]) for name in wanted.keys() - self.entries.keys()}
-        for name, entry in self.entries.items():
-            if of := entry.desired.shard_of:
-                before = entry.desired, entry.listing
-                entry.desired = wanted.get(name) or replace(entry.desired, removed=True)
-                entry.record = entry.record or RecordDraft(Record())
-                if whole := self.entries.get(of.model):
-                    base_path = whole.desired.config.base_path
-                    entry.listing = shards.listing(
-                        entry.desired, entry.listing, base_path, whole.listing
-                    )
-                if before != (entry.desired, entry.listing):
-                    self.hear({name})
+        same_names = names is self.table.on_demand or not (names or self.table.on_demand)
+        if not (self.table.serial and same_names) or (ready, published) != (
+            self.table.ready,
+            self.table.models,
+        ):
+            self.table = Table(self.table.serial + 1, published, ready, names)
+        return set(due)
 
     def _survey(self) -> None:
         wanted = [each.status for each in self.entries.values() if not each.desired.removed]
@@ -320,7 +334,14 @@ class Controller:
         )
 
     def waiting_for(self) -> list[str]:
-        return [c.name for c in self.configs() if self.entries[c.name].status.default is None]
+        """Under the root, a folder that cannot serve holds up no other."""
+        names = self.entries.keys() - self.hidden - self.residency.usage.keys()
+        return [
+            name
+            for name, each in self.entries.items()
+            if name in names and each.is_configured() and each.status.default is None
+            if not (each.from_root and (each.warnings or each.status.failures))
+        ]
 
     def interest(self, name: str) -> frozenset[int]:
         """The versions whose files the poller should look into."""

@@ -15,6 +15,7 @@ class Placement:
     replicas: int
     urgent: bool = False  # It loads at normal priority, even beside calls.
     one_per_gpu: bool = False
+    on_demand: bool = False
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from serving.lifecycle.state import Running
 # A replica that has not checked in for this long is routed around.
 REPLICA_LEASE_SECONDS = 9.0
 GATEWAY_LEASE_SECONDS = 15.0
+_BLOAT_BYTES = 128 << 20  # What a shared replica may keep of the versions that have left it.
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Cluster:
     crashed: dict[str, str] = field(default_factory=dict)  # Apps that cannot start, and why.
     gpus: tuple[int, ...] = ()  # On each node.
     dead_nodes: frozenset[str] = frozenset()
+    memory: int = 0  # Of all nodes.
 
 
 @dataclass
@@ -46,6 +48,10 @@ class Host:
     suspects: set[str] = field(default_factory=set)  # Instances that had calls when it died.
     most_loaded: int = 0
     settled_memory: int = 0  # Its memory when it first held that many.
+    on_demand: bool = False  # Its versions come and go, apart from those that stay.
+    revision: int = 0  # Rises whenever `specs` changes.
+    first_memory: int = 0  # When it first held a version.
+    departed_bytes: int = 0  # The footprints of those that have left it.
 
     def reports(self) -> list[ReplicaReport]:
         return [report for _, report in self.replicas.values()]
@@ -84,21 +90,27 @@ class Fleet:
         for key, tenant in tenants.items():
             host = self._host_of(key, tenant)
             if host and (key not in by_id or by_id[key].shared != host.shared):
-                del host.specs[key]
-                if not host.specs:
+                host.departed_bytes += placement.footprint(host.specs.pop(key), True)
+                host.revision += 1
+                if not host.specs and not self._is_kept_empty(host):
                     del self.hosts[host.name]
         for key, each in by_id.items():
             if not (host := self._host_of(key, tenants.get(key))):
                 host = (
-                    self._shared_host(each.spec, config)
-                    if each.shared
-                    else self._own_host(each, config)
+                    self._shared_host(each, config) if each.shared else self._own_host(each, config)
                 )
                 self.hosts[host.name], host.specs[key] = host, each.spec
-                tenants[key] = Tenant(host.name, now)
+                tenants[key], host.revision = Tenant(host.name, now), host.revision + 1
             if each.replicas > host.count:
                 tenants[key].progress_at = now
             host.count = each.replicas
+
+    def _is_kept_empty(self, host: Host) -> bool:
+        """One is, so that the next model to load on demand need not wait for a process."""
+        is_open = (
+            host.shared and host.on_demand and not host.closed and host.release == self.release
+        )
+        return is_open and all(each.specs or each is host for each in self.hosts.values())
 
     def forget(self, model: str, but: set[str]) -> None:
         self.tenants[model] = {k: t for k, t in self.tenants.get(model, {}).items() if k in but}
@@ -113,19 +125,27 @@ class Fleet:
         self.issued += 1
         return f"{self.prefix}-{kind}-{self.issued}"
 
-    def _shared_host(self, spec: Spec, config: ServerConfig) -> Host:
+    def _shared_host(self, wanted: Placement, config: ServerConfig) -> Host:
+        spec = wanted.spec
         gpu = placement.reserve(spec, config, sum(self.cluster.gpus))[1]
         for host in self.hosts.values():
             is_open = host.shared and not host.closed and host.release == self.release
             if (
                 is_open
-                and host.spread_gpus == gpu
+                and (host.spread_gpus, host.on_demand) == (gpu, wanted.on_demand)
                 and all(each.platform == spec.platform for each in host.specs.values())
                 and placement.has_room(host.specs.values(), spec)
             ):
                 return host
         resources = Reservation(gpus=placement.AUTOMATIC_GPU_SHARE if gpu else None)
-        return Host(self._new_name("shared"), self.release, True, resources, spread_gpus=gpu)
+        return Host(
+            self._new_name("shared"),
+            self.release,
+            True,
+            resources,
+            spread_gpus=gpu,
+            on_demand=wanted.on_demand,
+        )
 
     def _own_host(self, wanted: Placement, config: ServerConfig) -> Host:
         spec, gpus = wanted.spec, self.cluster.gpus
@@ -193,6 +213,7 @@ class Fleet:
             # The last one has died, unless Serve is moving the host off a node that drains.
             host.replicas = {k: v for k, v in host.replicas.items() if v[1].address.node != node}
             host.most_loaded, suspects, host.suspects = 0, host.suspects, set()
+            host.first_memory = host.departed_bytes = 0
             # Any others are told apart as their calls are tried again, one at a time.
             if report.faulted and not report.crashed and len(suspects) == 1:
                 self.hear_loss(suspects.pop(), alone=True)
@@ -203,12 +224,15 @@ class Fleet:
         described = report.infos and self.orders(report).describe & report.infos.keys()
         if before and replace(before[1], memory=report.memory) == kept and not described:
             return set()
-        for key, tenant in self._tenants(host).items():
+        host.first_memory = host.first_memory or report.memory * bool(report.loaded)
+        concerned = _concerned(before and before[1], kept, host) | report.infos.keys()
+        for key in concerned & host.specs.keys():
+            tenant = self.tenants[host.specs[key].model][key]
             tenant.progress_at, tenant.info = now, tenant.info or report.infos.get(key)
             tenant.culprit |= key in report.crashed
             if tenant.began_at is None and (key in report.loading or key in report.loaded):
                 tenant.began_at = now
-        return _models(host)
+        return {host.specs[key].model for key in concerned & host.specs.keys()}
 
     def orders(self, report: ReplicaReport) -> Orders:
         if not (host := self.hosts.get(report.host)):
@@ -217,6 +241,7 @@ class Fleet:
             keep=frozenset(host.specs),
             load={key: spec for key, spec in host.specs.items() if key not in report.known},
             describe=frozenset(key for key, each in self._tenants(host).items() if not each.info),
+            revision=host.revision,
             replacing=any(each.loaded - report.known for each in host.reports()),
         )
 
@@ -224,6 +249,13 @@ class Fleet:
         host = self.hosts.get(report.host)
         if not (host and host.shared and host.most_loaded) or host.closed:
             return False
+        if host.departed_bytes > _BLOAT_BYTES and not report.loading:
+            held = sum(placement.footprint(each, True) for each in host.specs.values())
+            if (
+                report.loaded <= host.specs.keys()
+                and report.memory > host.first_memory + 2 * held + _BLOAT_BYTES
+            ):
+                return True
         return report.memory > host.settled_memory + limit
 
     def close(self, name: str) -> set[str]:
@@ -231,6 +263,8 @@ class Fleet:
         if not (host := self.hosts.get(name)):
             return set()
         host.closed = True
+        if not host.specs:
+            del self.hosts[name]
         return _models(host)
 
     def hear_gateway(self, report: GatewayReport, now: float) -> set[str]:
@@ -264,6 +298,7 @@ class Fleet:
         self.gateways = {
             k: v for k, v in self.gateways.items() if now - v[0] < GATEWAY_LEASE_SECONDS
         }
+        self.hosts = {n: h for n, h in self.hosts.items() if h.specs or h.release == self.release}
         news = set()
         for host in self.hosts.values():
             heard = {k: v for k, v in host.replicas.items() if now - v[0] < REPLICA_LEASE_SECONDS}
@@ -289,6 +324,17 @@ class Fleet:
 
     def nodes_in_use(self) -> set[str]:
         return {each.address.node for host in self.hosts.values() for each in host.reports()}
+
+
+def _concerned(before: ReplicaReport | None, report: ReplicaReport, host: Host) -> set[str]:
+    """The instances for which a report may be news."""
+    if not (before and host.shared) or (before.address, before.mixing) != (
+        report.address,
+        report.mixing,
+    ):
+        return set(host.specs)
+    changed = (before.loading ^ report.loading) | (before.loaded ^ report.loaded)
+    return {*changed, *report.failures, *before.failures, *report.crashed}
 
 
 def _models(host: Host) -> set[str]:

@@ -30,6 +30,9 @@ class Journal:
             if len(counts) > MAX_LOAD_SERIES:
                 del counts[next(iter(counts))]
 
+    def forget_loads(self, path: str) -> None:
+        del self.loads[path, "success"], self.loads[path, "fail"], self.load_micros[path]
+
     def say(self, text: str, level: int = logging.INFO) -> None:
         self.lines.append(Line(level, text, {}))
 

@@ -15,6 +15,8 @@ SMALL_BYTES = 32 << 20
 SHARED_VERSIONS, SHARED_BYTES = 128, 512 << 20
 # So small that any number of versions fit on a GPU. Memory grows on demand.
 AUTOMATIC_GPU_SHARE = 0.01
+# A version's graph and session with its part of a shared process; and a process of its own.
+_SHARED_OVERHEAD, _PROCESS_BYTES = 4 << 20, 160 << 20
 _QUIET_SECONDS = 120.0
 
 
@@ -36,9 +38,14 @@ def may_share(spec: Spec, model: ModelConfig, config: ServerConfig, version_coun
     reserves = bool(_asked(spec, config))
     many = model.replicas or (config.num_replicas or 1) > 1
     small = spec.size <= SMALL_BYTES and not spec.options.op_libraries
-    return (
-        version_count > FEW and small and not reserves and not many and model.swap == "load_first"
-    )
+    crowded = version_count > FEW or config.loads_on_demand(model)
+    return crowded and small and not reserves and not many and model.swap == "load_first"
+
+
+def footprint(spec: Spec, shared: bool) -> int:
+    """The memory that one replica of a version is taken to need."""
+    files = 0 if spec.options.fans_out else spec.size * 1.1 / spec.options.shards
+    return round(files) + (_SHARED_OVERHEAD if shared else _PROCESS_BYTES)
 
 
 def has_room(held: Collection[Spec], spec: Spec) -> bool:

@@ -81,6 +81,8 @@ def _may_serve(model: Model, record: Record, aspired: policy.Aspired, instance: 
 
 def _is_due(model: Model, spec: Spec, now: float) -> bool:
     found = model.listing.found[spec.version]
+    if model.observed.held:
+        return False
     if found.changing or (found.unsettled and model.serving) or model.part_wait(spec.version):
         return False
     failure = model.failure(spec.version)

@@ -34,6 +34,7 @@ def model_routes(model: Model, settings: Settings) -> ModelRoutes:
         experiment=experiment,
         remember_calls=config.rollout is not None,
         logging=logging,
+        awake=not model.desired.removed,
         platform=config.model_platform,
         internal=model.desired.shard_of is not None,
     )

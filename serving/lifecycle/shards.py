@@ -20,6 +20,7 @@ def desired(whole: Desired, spec: Spec) -> list[Desired]:
         "base_path": spec.base_path,
         "model_version_policy": {"specific": {"versions": [spec.version]}},
         "isolation": "dedicated",
+        "load_on_demand": False,
     }
     return [
         Desired(

@@ -12,7 +12,9 @@ from serving.config.settings import Settings
 from serving.core.record import Record
 from serving.core.reports import GatewayReport, pack, unpack
 from serving.core.routes import Table
-from serving.lifecycle.controller import Controller, Entry
+from serving.lifecycle.catalog import Catalog
+from serving.lifecycle.controller import Controller
+from serving.lifecycle.entry import Entry
 from serving.lifecycle.fleet import Fleet, Host, Tenant
 from serving.lifecycle.records import RecordDraft
 from serving.lifecycle.state import Desired, ShardOf, Status
@@ -37,6 +39,8 @@ class ModelState:
     removed: bool = False
     unsaved: Record | None = None  # Its record, while that differs from the state file.
     shard_of: ShardOf | None = None
+    from_root: bool = False
+    calls: int = 0  # Since it was loaded on demand.
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class Snapshot:
     steps: int
     loads: dict[tuple[str, str], int] = field(default_factory=dict)
     load_micros: dict[str, int] = field(default_factory=dict)
+    catalog: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ class _Head:
 
 
 def take(controller: Controller, origin: Origin) -> bytes:
-    fleet = controller.fleet
+    fleet, usage = controller.fleet, controller.residency.usage
     models = {
         name: ModelState(
             each.desired.config.model_dump_json(exclude_unset=True),
@@ -69,6 +74,8 @@ def take(controller: Controller, origin: Origin) -> bytes:
             each.desired.removed or name in controller.hidden,
             each.record.current if each.record and each.record.unsaved else None,
             each.desired.shard_of,
+            each.from_root,
+            usage[name].calls if name in usage else 0,
         )
         for name, each in controller.entries.items()
     }
@@ -85,6 +92,7 @@ def take(controller: Controller, origin: Origin) -> bytes:
         steps=controller.steps,
         loads=dict(controller.journal.loads),
         load_micros=dict(controller.journal.load_micros),
+        catalog=controller.catalog.packed,
     )
     return pack(snapshot)
 
@@ -109,11 +117,17 @@ def restore(data: bytes, settings: Settings, fleet: Fleet, now: float) -> tuple[
         if shard:
             options = replace(options, shards=shard.count, shard=shard.number)
         desired = Desired(config, options, settings.config, saved.removed, shard)
-        controller.entries[name] = entry = Entry(desired, saved.status)
+        controller.entries[name] = entry = Entry(desired, saved.status, from_root=saved.from_root)
+        if settings.config.loads_on_demand(config) and not saved.removed:
+            controller.residency.admit(name, now, held=not saved.status.instances)
+            controller.residency.usage[name].calls = saved.calls
         if saved.unsaved:
             entry.record = RecordDraft(saved.unsaved)
             entry.record.unsaved.append(lambda _: None)
             controller.journal.to_save.add(name)
+    if snapshot.catalog:
+        catalog = Catalog.unpack(snapshot.catalog)
+        controller.know(catalog if settings.config.model_root else Catalog(catalog.configured))
     controller.table = Table(snapshot.serial, ready=snapshot.ready)
     controller.steps = snapshot.steps
     controller.journal.loads.update(snapshot.loads)

@@ -173,6 +173,7 @@ class Observed:
     evidence: Evidence = field(default_factory=Evidence)  # Of the present `trying`.
     around: Surroundings = field(default_factory=Surroundings)
     parts: Parts = field(default_factory=Parts)
+    held: bool = False  # It may not begin to load before there is room.
 
 
 class Model:

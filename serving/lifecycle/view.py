@@ -24,6 +24,7 @@ def describe(model: Model, warnings: Iterable[str], now: float) -> Json:
         "name": model.config.name,
         "base_path": redact(model.config.base_path),
         "platform": model.config.model_platform,
+        "loaded": True,
         "default_version": model.status.default,
         "versions": versions,
         "labels": model.status.labels,
@@ -32,6 +33,28 @@ def describe(model: Model, warnings: Iterable[str], now: float) -> Json:
         "rollout": rollout,
         "shadow": _evidence([model.observed.evidence]) if shadowed else None,
     }
+
+
+def describe_unloaded(model: Model, now: float) -> Json:
+    """For one that loads on demand, as its files are now."""
+    described = describe(model, explain.warnings(model, now), now)
+    described["loaded"] = False
+    for row in described["versions"]:
+        row["state"] = (
+            "UNLOADED" if row["state"] == "START" and model.spec(row["version"]) else row["state"]
+        )
+    return described
+
+
+def name_only(name: str, problem: str | None) -> Json:
+    empty: Json = {
+        "default_version": None,
+        "versions": [],
+        "labels": {},
+        "overrides": [],
+        "rollout": None,
+    }
+    return {"name": name, "loaded": False, "warnings": [problem] if problem else [], **empty}
 
 
 def describe_shard(model: Model) -> Json:
@@ -81,7 +104,15 @@ def _versions(model: Model, rollout: Json | None) -> Iterator[Json]:
             state = "AVAILABLE" if instance.announced else "LOADING"
             yield _row(model, each.version, state, "", instance, share)
         elif each.version not in own_rows:
-            yield _row(model, each.version, each.state, each.message, starting.get(each.version), 0)
+            failed = model.failure(each.version) and each.version not in starting
+            yield _row(
+                model,
+                each.version,
+                "FAILED" if failed else each.state,
+                each.message,
+                starting.get(each.version),
+                0,
+            )
 
 
 def _row(
@@ -113,7 +144,12 @@ def _signatures(instance: Instance) -> Json:
     views = {}
     for name, each in instance.info.signatures.items() if instance.info else ():
         rows = seen_mixing if name in instance.mixing else each.rows
-        views[name] = {"rows": rows.verdict.value, "why": rows.why, "effect": each.effect}
+        views[name] = {
+            "rows": rows.verdict.value,
+            "why": rows.why,
+            "effect": each.effect,
+            "takes_bytes": each.takes_bytes,
+        }
     return views
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from serving import plugins
+from serving.core.calls import OpTime
 from serving.core.specs import Inspection, LoadOptions
 from serving.core.tensors import Run, Signature, Tensors
 from serving.errors import ServingError, unusable
@@ -64,6 +65,10 @@ class Servable(ABC):
     def keep(self, outputs: Tensors) -> Tensors:
         """The outputs of a run, safe from the next one."""
         return outputs if self.fresh_outputs else {k: v.copy() for k, v in outputs.items()}
+
+    def profile(self, run: Run, seconds: float) -> list[OpTime]:
+        """The times of a run's ops, if the platform can tell."""
+        return []
 
     def could_inputs_cause(self, signature: str, error: Exception) -> bool:
         """For a run on made-up inputs that failed: whether real ones might pass."""

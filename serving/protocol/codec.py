@@ -29,6 +29,7 @@ class Request(msgspec.Struct, gc=False):
 
     runs: list[Run]
     examples: int = 0  # How many tf.Examples it carries.
+    decoded: tuple[float, float] = (0.0, 0.0)  # From when to when, for a call that is timed.
 
 
 class Codec(ABC):

@@ -47,6 +47,10 @@ class LocalSource:
     def children(self) -> list[str]:
         return os.listdir(self.root)
 
+    def folders(self) -> list[str]:
+        with os.scandir(self.root) as entries:
+            return [each.name for each in entries if each.is_dir()]
+
     def files(self, child: str) -> dict[str, File]:
         files: dict[str, File] = {}
         for name, file in self._walk(f"{self.root}/{child}", ""):
@@ -85,6 +89,15 @@ class FsspecSource:
     def children(self) -> list[str]:
         with connected(self._url) as (store, root):
             names = (name.rstrip("/") for name in store.ls(root, detail=False))
+        return [name.rpartition("/")[2] for name in names if name != root]
+
+    def folders(self) -> list[str]:
+        with connected(self._url) as (store, root):
+            names = [
+                e["name"].rstrip("/")
+                for e in store.ls(root, detail=True)
+                if e["type"] == "directory"
+            ]
         return [name.rpartition("/")[2] for name in names if name != root]
 
     def files(self, child: str) -> dict[str, File]:

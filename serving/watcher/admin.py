@@ -6,19 +6,25 @@ import time
 from typing import Any
 
 from serving.config.decision import Decision
-from serving.errors import Code, ServingError, unusable
+from serving.errors import Code, ServingError, describe, unusable
 from serving.lifecycle import decisions, view
 from serving.lifecycle.fleet import GATEWAY_LEASE_SECONDS
 from serving.lifecycle.state import Model
+from serving.loaders.base import WARMUP_FILE
+from serving.protocol.tfs import warmup_bodies
+from serving.sources.base import open_source
 from serving.watcher.control import Control
+from serving.watcher.demand import Demand
 from serving.watcher.reloads import Reloads
+from serving.watcher.root import Root
 
 Json = dict[str, Any]
 _SAVE_SECONDS = 10.0
 
 
 class Admin:
-    def __init__(self, control: Control, reloads: Reloads) -> None:
+    def __init__(self, control: Control, reloads: Reloads, root: Root, demand: Demand) -> None:
+        self._root, self._demand = root, demand
         self._control, self._controller, self._reloads = control, control.controller, reloads
 
     def _model(self, name: str) -> Model:
@@ -29,7 +35,9 @@ class Admin:
 
     def _view(self, name: str) -> Json:
         model, unsaved = self._model(name), self._control.records.problems.get(name)
-        warnings = filter(None, (*self._controller.entries[name].warnings, unsaved))
+        warnings = filter(
+            None, (*self._controller.entries[name].warnings, unsaved, self._root.problems.get(name))
+        )
         described = view.describe(model, warnings, time.time())
         for row in described["versions"] if model.config.shards > 1 else ():
             spec = (
@@ -48,27 +56,84 @@ class Admin:
             ]
         return described
 
-    def describe(self, name: str | None) -> Json:
+    def _is_unloaded(self, name: str) -> bool:
+        return name in self._controller.catalog.names and not self._demand.is_awake(name)
+
+    async def describe(
+        self, name: str | None, part: str = "", offset: int = 0, limit: int | None = None
+    ) -> Json:
+        """With a `limit`, a page of all names that hold `part`. Without, those that are loaded."""
+        controller, now = self._controller, time.time()
         if name is not None:
-            now = time.time()
-            return self._view(name) | self._control.traffic.view(name, now) | {"now": now}
-        gateways = [report for _, report in self._controller.fleet.gateways.values()]
+            found = (
+                view.describe_unloaded(await self._demand.look(name), now)
+                if self._is_unloaded(name)
+                else self._view(name)
+            )
+            return found | self._control.traffic.view(name, now) | {"now": now}
+        awake = [
+            n
+            for n, e in controller.entries.items()
+            if e.is_configured() and n not in controller.hidden
+        ]
+        names = [
+            n
+            for n in (*awake, *sorted(controller.catalog.names.difference(awake)))
+            if part.lower() in n.lower()
+        ]
+        shown = (
+            [n for n in names if not self._is_unloaded(n)]
+            if limit is None
+            else names[offset : offset + limit]
+        )
+        gateways = [report for _, report in controller.fleet.gateways.values()]
         problems = [f"{each.name}: {each.problem}" for each in gateways if each.problem]
         return {
-            "models": [self._view(each.name) for each in self._controller.configs()],
+            "models": [
+                view.name_only(n, self._root.problems.get(n))
+                if self._is_unloaded(n)
+                else self._view(n)
+                for n in shown
+            ],
+            "total": len(names),
             "gateways": [
                 {"name": g.name, "pid": g.pid, "listening": g.listening} for g in gateways
             ],
             "watcher": {"pid": os.getpid()},
-            "warnings": list(filter(None, [self._reloads.problem, *problems])),
+            "warnings": list(filter(None, [self._reloads.problem, self._root.problem, *problems])),
         }
 
-    def history(self, name: str) -> Json:
-        return {"history": view.history(self._model(name))}
+    async def history(self, name: str) -> Json:
+        model = await self._demand.look(name) if self._is_unloaded(name) else self._model(name)
+        return {"history": view.history(model)}
+
+    async def warmup(self, name: str, version: int | None) -> Json:
+        """A version's first warmup records, as predict bodies."""
+        model = await self._demand.look(name) if self._is_unloaded(name) else self._model(name)
+        folder = model.listing.folders.get(
+            (model.status.default or 0) if version is None else version
+        )
+
+        def read() -> list[bytes]:
+            source = open_source(model.config.base_path)
+            has_file = folder and WARMUP_FILE in source.files(folder)
+            return (
+                warmup_bodies.bodies(source.read(folder, WARMUP_FILE))
+                if folder and has_file
+                else []
+            )
+
+        try:
+            return {"bodies": [each.decode() for each in await asyncio.to_thread(read)]}
+        except Exception as error:  # Each store has its own.
+            raise unusable(f"Cannot read {WARMUP_FILE}: {describe(error)}") from error
 
     async def decide(self, name: str, body: Json) -> Json:
         """Returns once the calls go where the decision says."""
-        decision, model = Decision.read(body), self._model(name)
+        decision = Decision.read(body)
+        if self._is_unloaded(name):
+            await self._demand.wake(name)
+        model = self._model(name)
         if not model.server.state_dir:
             raise unusable(
                 "A decision would not outlast a restart. Start the server with --state_dir."

@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from serving.core.routes import Table
-from serving.errors import describe
+from serving.errors import Code, ServingError, describe
 from serving.lifecycle import snapshot
 from serving.lifecycle.controller import Controller
 from serving.lifecycle.snapshot import Origin
@@ -17,6 +18,7 @@ from serving.watcher.record_store import RecordStore
 from serving.watcher.telemetry import Log, Traffic
 
 _TICK_SECONDS = 0.5
+_RECENT_TABLES = 32
 # Asking Serve takes a core for some milliseconds. During a load, only a crash is news.
 _LOADING_OBSERVE_SECONDS, _QUIET_OBSERVE_SECONDS = 2.0, 10.0
 
@@ -33,7 +35,9 @@ class Control:
         controller.on_touch = self._wake.set
         self._wanted: Wanted = {}
         self._saved: object = None
-        self._ticks = 0
+        self._ticks, self._ticked, self._closed = 0, asyncio.Event(), False
+        self.recent_tables: dict[int, Table] = {}  # By their serial numbers.
+        self.after_tick: Callable[[], object] = lambda: None
 
     def wake(self) -> None:
         self._wake.set()
@@ -41,6 +45,16 @@ class Control:
     async def next_table(self, seconds: float) -> None:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._published.wait(), seconds)
+
+    async def next_tick(self) -> None:
+        if not self._closed:
+            await self._ticked.wait()
+        if self._closed:
+            raise ServingError(Code.UNAVAILABLE, "The watcher is away. Try again shortly.")
+
+    def close(self) -> None:
+        self._closed = True
+        self._ticked.set()
 
     def interrupt(self) -> None:
         """End every wait in `next_table`."""
@@ -68,8 +82,13 @@ class Control:
             last = now
             await self._tick(now)
             self._ticks += 1
+            self.after_tick()
+            self._ticked.set()
+            self._ticked = asyncio.Event()
             took = time.time() - now
-            await asyncio.sleep(min(0.02 + 3 * took, _TICK_SECONDS))  # Gathers a burst of reports.
+            # This gathers a burst of reports, unless a call may be waiting for a load.
+            rest = took / 2 if self.controller.residency.usage else 0.02 + 3 * took
+            await asyncio.sleep(min(rest, _TICK_SECONDS))
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._wake.wait(), _TICK_SECONDS)
 
@@ -86,11 +105,15 @@ class Control:
             # Before anyone acts on it, so that the next watcher knows of whatever was done.
             taken = snapshot.take(controller, self.origin)
             await asyncio.to_thread(self._backend.save_snapshot, taken)
-            if wanted != self._wanted or table is not self.table:
+            if wanted != self._wanted or (
+                table is not self.table and not controller.residency.usage
+            ):
                 self._act.set()
             self._saved, self._wanted = state, wanted
         if table is not self.table:
-            self.table = table
+            self.table = self.recent_tables[table.serial] = table
+            if len(self.recent_tables) > _RECENT_TABLES:
+                del self.recent_tables[min(self.recent_tables)]
             self.interrupt()
 
     async def act_forever(self) -> None:

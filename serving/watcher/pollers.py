@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from serving.core.record import Record
-from serving.core.specs import Listing
+from serving.core.specs import Listing, LoadOptions
 from serving.errors import ServingError
 from serving.lifecycle.controller import Controller
 from serving.lifecycle.state import Desired
@@ -24,6 +24,11 @@ MODELS_PER_RECHECK = 50
 _POLLS_PER_SECOND = 200
 
 
+def _key(desired: Desired) -> tuple[str, str, LoadOptions]:
+    """A change in this takes a new poller."""
+    return desired.config.base_path, desired.config.model_platform, desired.options
+
+
 class Poller:
     def __init__(
         self,
@@ -32,7 +37,7 @@ class Poller:
         tell: Callable[["Poller", Listing, Record | None], None],
     ) -> None:
         model, options, config = desired.config, desired.options, desired.server
-        self.name, self.key = model.name, (model.base_path, options)
+        self.name, self.key = model.name, _key(desired)
         self.interest = interest
         self._started_at = time.time()
         self.recheck_every = 1
@@ -97,6 +102,8 @@ class Poller:
                 listing = self.scanner.scan(
                     started, self.interest, relist=not self._once, recheck=recheck
                 )
+                if not (told or self.interest) and listing.folders:  # It is most likely wanted.
+                    listing = self.scanner.scan(started, [max(listing.folders)], relist=False)
             except ServingError as error:
                 listing = Listing(problem=error.message)
             self.polling_since = None
@@ -125,9 +132,7 @@ class Pollers:
         for name in stepped | to_scan:
             entry, poller = controller.entries.get(name), pollers.get(name)
             desired = entry.desired if entry and entry.is_configured() else None
-            if poller and not (
-                desired and poller.key == (desired.config.base_path, desired.options)
-            ):
+            if poller and not (desired and poller.key == _key(desired)):
                 pollers.pop(name).stop()
             if desired and name in pollers:
                 pollers[name].interest = controller.interest(name)

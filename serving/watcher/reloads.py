@@ -66,7 +66,15 @@ class Reloads:
                     )
                 controller.check(models)
                 names = {model.name for model in current}
-                new = [model for model in models if model.name not in names]
+                lazy = controller.settings.config.loads_on_demand
+                # One that the root serves already must not be hidden meanwhile.
+                new = [
+                    m
+                    for m in models
+                    if m.name not in names
+                    and not lazy(m)
+                    and m.name not in controller.catalog.in_root
+                ]
                 controller.configure(current, hidden=new)
                 await self._wait_for([model.name for model in new])
             except BaseException as error:
@@ -97,15 +105,15 @@ class Reloads:
     def _failure(self, name: str) -> str:
         """Why waiting longer would not help."""
         model = self._controller.model(name)
-        if model.listing.problem or model.serving or _is_loading(model):
+        if model.listing.problem or model.serving or is_loading(model):
             return model.listing.problem
         problems = [model.problem(version) for version in model.status.aspired]
         return " ".join(problems or self._controller.entries[name].warnings)
 
 
-def _is_loading(model: Model) -> bool:
+def is_loading(model: Model) -> bool:
     return any(v not in model.serving and not model.problem(v) for v in model.status.aspired)
 
 
 def _is_loaded(model: Model) -> bool:
-    return bool(model.serving) and not _is_loading(model)
+    return bool(model.serving) and not is_loading(model)

@@ -53,6 +53,7 @@ def start(settings: Settings, backend: Backend, release: str) -> tuple[Controlle
         or origin.flags == before.flags
         or (polled and origin.polled_file == before.polled_file)
     ):
+        controller.configure(controller.configs())  # A flag may change which load on demand.
         return controller, replace(before, flags=origin.flags, polled_file=origin.polled_file)
     else:
         origin = replace(origin, paths_at_start=before.paths_at_start)

@@ -1,19 +1,29 @@
 """What the watcher keeps for people to look at: the log, recent traffic and its own metrics."""
 
 import asyncio
+import re
 from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from serving.core.evidence import Tally, quantile
-from serving.core.reports import Line
+from serving.core.record import Record
+from serving.core.reports import Line, News
 from serving.lifecycle.controller import Controller
+from serving.lifecycle.state import Model
 from serving.logs import Forward, logger
 from serving.metrics import Histogram, Numbers, render
 
 POINT_SECONDS, POINTS = 2, 90
 _MAX_LINES = 100_000
+_EVENTS = {
+    "rejected": re.compile(r"version -?\d+ was rejected"),
+    "promoted": re.compile(r"version -?\d+ was promoted|promoted version"),
+    "rolled_back": re.compile(r"rolled back to"),
+}
 
 
 class Log:
@@ -49,13 +59,17 @@ class Traffic:
 
     def __init__(self) -> None:
         self._points: dict[int, dict[str, dict[int, Tally]]] = {}
+        self._splits: dict[int, dict[str, list[tuple[int, list[float]]]]] = {}
         self._swaps: dict[str, deque[tuple[float, int | None]]] = {}
 
-    def add(self, traffic: Mapping[tuple[str, int], Tally], now: float) -> None:
+    def add(self, news: News, now: float) -> None:
         slot = int(now // POINT_SECONDS)
-        for (model, version), tally in traffic.items():
+        for (model, version), tally in news.traffic.items():
             versions = self._points.setdefault(slot, {}).setdefault(model, {})
             versions.setdefault(version, Tally()).add(tally)
+        for (model, version), sums in news.splits.items():
+            self._splits.setdefault(slot, {}).setdefault(model, []).append((version, sums))
+        self._splits = {at: each for at, each in self._splits.items() if at > slot - POINTS}
         self._points = {at: point for at, point in self._points.items() if at > slot - POINTS}
 
     def note_defaults(self, controller: Controller, now: float) -> None:
@@ -81,7 +95,26 @@ class Traffic:
             for version, tally in point.get(model, {}).items()
         ]
         swaps = [{"at": at, "version": v} for at, v in self._swaps.get(model, ()) if v is not None]
-        return {"traffic": points, "swaps": swaps}
+        return {"traffic": points, "swaps": swaps, "time_split": self._split(model)}
+
+    def _split(self, model: str) -> list[dict[str, float]]:
+        """The means of each version's calls."""
+        sums: dict[int, Any] = {}
+        for version, more in (
+            each for point in self._splits.values() for each in point.get(model, ())
+        ):
+            sums[version] = sums.get(version, 0) + np.array(more)
+        means = {version: (each[1:] / each[0]).tolist() for version, each in sums.items()}
+        return [
+            {
+                "version": v,
+                "queue_ms": queue * 1e3,
+                "run_ms": run * 1e3,
+                "other_ms": max(total - queue - run, 0) * 1e3,
+                "batch_rows": rows,
+            }
+            for v, (total, run, queue, rows) in sorted(means.items(), reverse=True)
+        ]
 
 
 def metrics(
@@ -132,7 +165,54 @@ def metrics(
     rejected = Numbers("tenserve_rejected_reloads_total", "Config changes that were refused.")
     rejected.add((), rejected_reloads)
     warmups = _warmups(controller)
-    return render([attempts, latency, warmups, *gauges, stale, available, failed, rejected])
+    events = _events(map(controller.model, listed_at))
+    return render(
+        [attempts, latency, warmups, *gauges, stale, available, failed, rejected, *events]
+    )
+
+
+def _events(models: Iterable[Model]) -> list[Numbers]:
+    """What may page an operator. The times come from the record, so a restart keeps them."""
+    texts = {
+        "rollout_stage": "The candidate's: 0 is warm, 1 shadow, and any later a canary step.",
+        "stuck_runs": "Runs that go on long after their callers have left.",
+        "gpu_fallback": "1 if the version runs on the CPU although its node has a GPU.",
+    }
+    stage, stuck, fallback = (
+        Numbers(f"tenserve_{k}", text, "model_name", "version", gauge=True)
+        for k, text in texts.items()
+    )
+    since = Numbers(
+        "tenserve_rollout_stage_start_seconds",
+        "When the candidate entered its stage.",
+        "model_name",
+        "version",
+        gauge=True,
+    )
+    count = Numbers(
+        "tenserve_rollout_events_total", "Those in the model's history.", "model_name", "event"
+    )
+    last = Numbers(
+        "tenserve_rollout_event_time_seconds",
+        "When the last one happened.",
+        "model_name",
+        "event",
+        gauge=True,
+    )
+    for model in models:
+        name, record = model.config.name, model.record or Record()
+        for version, instance in model.serving.items():
+            running = model.running(instance)
+            stuck.add((name, str(version)), running.stuck.runs)
+            fallback.add((name, str(version)), int(instance.on_cpu and running.spread_gpus))
+        if record.trial and model.config.rollout:
+            stage.add((name, str(record.trial.version)), record.trial.stage)
+            since.add((name, str(record.trial.version)), record.trial.started_at)
+        for kind, pattern in _EVENTS.items() if record.history or model.config.rollout else ():
+            times = [each.at for each in record.history if pattern.match(each.what)]
+            count.add((name, kind), len(times))
+            last.add((name, kind), max(times, default=0))
+    return [stage, since, stuck, fallback, count, last]
 
 
 def _warmups(controller: Controller) -> Histogram:

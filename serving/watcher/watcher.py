@@ -18,7 +18,11 @@ from serving.watcher import telemetry
 from serving.watcher.admin import Admin
 from serving.watcher.apps import Backend
 from serving.watcher.control import Control
+from serving.watcher.demand import Demand
 from serving.watcher.reloads import Reloads
+from serving.watcher.root import Root
+
+_ORDERS_SECONDS = 5.0
 
 
 class Progress(NamedTuple):
@@ -35,11 +39,14 @@ class Watcher:
         self._controller, self._log = controller, telemetry.Log()
         self._control = Control(controller, origin, backend, self._log)
         self._reloads = Reloads(self._control)
-        self.admin = Admin(self._control, self._reloads)
+        self._root = Root(controller)
+        self._demand = Demand(self._control, self._root)
+        self._control.after_tick = self._demand.wake_parts
+        self.admin = Admin(self._control, self._reloads, self._root, self._demand)
         self._stopping = False
         self._log.add(Line(logging.WARNING, note) for note in notes)
         jobs = self._control.tick_forever, self._control.act_forever, self._reloads.poll_file
-        self._tasks = [asyncio.create_task(job()) for job in jobs]
+        self._tasks = [asyncio.create_task(job()) for job in (*jobs, self._root.follow)]
 
     async def started(self) -> None:
         """Returns once its first apps are deployed, or Serve's controller seems to be away."""
@@ -52,15 +59,33 @@ class Watcher:
                 task.result()
 
     async def close(self) -> None:
+        self._control.close()
         for task in self._tasks:
             task.cancel()
         self._control.pollers.stop()
+        self._root.stop()
         await self._control.records.flush()
         logger.removeHandler(self._log.handler)
 
     def check_in(self, report: bytes) -> bytes:
         """Takes a ReplicaReport, and gives Orders."""
         return pack(self._controller.hear_replica(unpack(ReplicaReport, report), time.time()))
+
+    async def await_orders(self, host: str, revision: int) -> bool:
+        """Whether a shared replica has new orders. Waits a while for that."""
+        deadline, fleet = time.time() + _ORDERS_SECONDS, self._controller.fleet
+        while time.time() < deadline:
+            if host in fleet.hosts and fleet.hosts[host].revision != revision:
+                return True
+            await self._control.next_tick()
+        return False
+
+    async def wake(self, name: str) -> int:
+        return await self._demand.wake(name)
+
+    async def describe_unloaded(self, name: str, signatures: bool) -> bytes | None:
+        found = await self._demand.describe(name, signatures)
+        return pack(found) if found else None
 
     async def sync(self, data: bytes) -> bytes:
         """Takes a GatewayReport, and gives an Update. Waits a while for a table that is new."""
@@ -70,14 +95,17 @@ class Watcher:
             self._log.add([Line(logging.WARNING, f"{report.name}: {report.problem}")])
         news = self._controller.hear_gateway(report, now)
         self._log.add(news.lines)
-        control.traffic.add(news.traffic, now)
+        control.traffic.add(news, now)
         if not control.table or control.table.serial == report.serial:
             scales = any(each.desired.config.replicas for each in self._controller.entries.values())
             hurried = self._stopping or report.stopped or not report.listening
             await control.next_table(0.1 if hurried else 1.0 if report.load or scales else 3.0)
         is_new = control.table and control.table.serial != report.serial
-        table = control.table if is_new else None
-        return pack(Update(table, self._stopping, *control.apps.balance(report)))
+        table, changes = control.table if is_new else None, None
+        if table and report.takes_changes and (known := control.recent_tables.get(report.serial)):
+            changes = table.changes_since(known)
+            table = None
+        return pack(Update(table, self._stopping, *control.apps.balance(report), changes))
 
     def lost(self, instance: str, alone: bool) -> None:
         self._controller.hear_loss(instance, alone)

@@ -8,7 +8,6 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import uvloop
@@ -107,11 +106,10 @@ class InProcess(Client):
         for name, app in wanted.items():
             if name not in self.apps and isinstance(app, HostApp):
                 address = Address(name, self.head, f"{self._node}/{name}", 2)
-                folders, check_in = (
-                    Folders(self._node, self._node, self._node / "g"),
-                    partial(self._ask, "check_in"),
+                folders = Folders(self._node, self._node, self._node / "g")
+                self.apps[name] = Replica(
+                    app.assignment, address, folders, self._threads, self._ask
                 )
-                self.apps[name] = Replica(app.assignment, address, folders, self._threads, check_in)
                 self.loop.create_task(self._start(self.apps[name]))
             elif name not in self.apps and app:
                 transports = Transports(self.head, None)

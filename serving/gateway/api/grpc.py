@@ -9,11 +9,12 @@ from time import monotonic
 from serving.core.calls import LARGE_BODY, Reply
 from serving.core.routes import ModelSpec
 from serving.errors import Code, ServingError
+from serving.gateway import timing
 from serving.gateway.api import grpc_extras, grpc_models, open_grpc
 from serving.gateway.api.context import Context
 from serving.gateway.auth import no_key
 from serving.gateway.net.exchange import KEYLESS_BODY_BYTES, RECEIVED
-from serving.gateway.net.http2 import Fields, Stream
+from serving.gateway.net.http2 import Stream
 from serving.protocol import framing
 from serving.protocol.open_inference.grpc_infer import GrpcInfer
 from serving.protocol.tfs import codecs
@@ -75,22 +76,25 @@ class Grpc:
             self._answer(stream, Reply.of_error(self._log.as_serving_error(error)))
 
     def _answer(self, stream: Stream, reply: Reply) -> None:
+        body, send, more = reply.body, stream.connection.send, self._logged(stream, reply)
         if reply.code:
-            self._respond(stream, (*_HEADERS, _ENCODINGS), b"", framing.to_grpc(reply.error()))
-        elif len(reply.body) > LARGE_BODY:
-            self._respond(
-                stream, _headers_for(reply.version), len(reply.body).to_bytes(5), _OK, reply.body
-            )
+            send(stream, (*_HEADERS, _ENCODINGS, *more), b"", framing.to_grpc(reply.error()))
+        elif len(body) > LARGE_BODY:
+            send(stream, _headers_for(reply.version) + more, len(body).to_bytes(5), _OK, body)
         else:
-            self._respond(stream, _headers_for(reply.version), framing.grpc_frame(reply.body), _OK)
+            send(stream, _headers_for(reply.version) + more, framing.grpc_frame(body), _OK)
 
-    def _respond(
-        self, stream: Stream, headers: Fields, frame: bytes, trailers: Fields, rest: bytes = b""
-    ) -> None:
+    def _finish(self, stream: Stream, frame: bytes) -> None:
+        stream.connection.send(stream, _HEADERS + self._logged(stream, Reply()), frame, _OK)
+
+    def _logged(self, stream: Stream, reply: Reply) -> tuple[tuple[bytes, bytes], ...]:
+        """Write the access line. Gives the headers that name it, and that the caller asked for."""
+        headers: tuple[tuple[bytes, bytes], ...] = ()
         if self._log.logs_access or b"x-request-id" in stream.headers:
-            request_id = self._log.access(stream, Code(int(trailers[0][1])).name)
-            headers = (*headers, (b"x-request-id", request_id))
-        stream.connection.send(stream, headers, frame, trailers, rest)
+            headers += ((b"x-request-id", self._log.access(stream, reply.code.name, reply)),)
+        if timing.ASK_HEADER in stream.headers and reply.version is not None:
+            headers += ((timing.HEADER, timing.header(reply, monotonic() - stream.started)),)
+        return headers
 
     def _in_a_task(self, stream: Stream, work: Awaitable[None]) -> None:
         def ended(task: asyncio.Future[None]) -> None:
@@ -103,7 +107,7 @@ class Grpc:
     async def _unary(self, stream: Stream, body: bytes) -> None:
         message = await self._unframe(stream, body, self.limit)
         reply = await _UNARY[stream.path](self._context, stream, message)
-        self._respond(stream, _HEADERS, framing.grpc_frame(reply.SerializeToString()), _OK)
+        self._finish(stream, framing.grpc_frame(reply.SerializeToString()))
 
     async def _stream(self, stream: Stream) -> None:
         answer, connection = _STREAMS[stream.path], stream.connection
@@ -114,7 +118,7 @@ class Grpc:
                     await asyncio.sleep(0)  # It is written at the loop's next turn.
                     while connection.is_behind(stream):
                         await asyncio.sleep(0.005)
-        self._respond(stream, _HEADERS, b"", _OK)
+        self._finish(stream, b"")
 
     async def _unframe(self, stream: Stream, frame: bytes, limit: int) -> memoryview:
         limit = limit if stream.authorized else KEYLESS_BODY_BYTES

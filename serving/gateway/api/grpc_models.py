@@ -19,7 +19,7 @@ _PROXY_HEADERS = (b"forwarded", b"via", b"x-forwarded-", b"x-real-ip", b"x-envoy
 
 async def _status(context: Context, stream: Stream, message: memoryview) -> Any:
     spec = _spec(protos.parse(protos.GetModelStatusRequest, message))
-    return status.status_reply(context.plane.table.statuses(spec))
+    return status.status_reply((await context.plane.cold.table_for(spec.name)).statuses(spec))
 
 
 async def _metadata(context: Context, stream: Stream, message: memoryview) -> Any:
@@ -28,7 +28,7 @@ async def _metadata(context: Context, stream: Stream, message: memoryview) -> An
         raise invalid('metadata_field must be ["signature_def"].')
     if not (spec := _spec(request)).name:
         raise invalid("Missing ModelSpec: model_spec.name is empty.")
-    route = context.plane.table.resolve_steadily(spec)
+    route = (await context.plane.cold.table_for(spec.name, True)).resolve_steadily(spec)
     return status.metadata_reply(spec.name, route.version, route.signature_defs)
 
 

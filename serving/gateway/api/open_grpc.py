@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from typing import Any
 
-from serving.core.routes import ModelSpec
+from serving.core.routes import ModelSpec, Table
 from serving.errors import ServingError
 from serving.gateway import streams
 from serving.gateway.api.context import Context
@@ -23,24 +23,23 @@ def _spec(request: Any) -> ModelSpec:
     return infer.model_spec(request.name, request.version)
 
 
-ANSWERS: dict[str, Callable[[Context, Any], dict[str, Any]]] = {
-    "ServerLive": lambda context, _: {"live": True},
-    "ServerReady": lambda context, _: {"ready": context.is_ready()},
-    "ServerMetadata": lambda context, _: metadata.server(),
-    "ModelReady": lambda context, asked: {
-        "ready": metadata.is_ready(context.plane.table, _spec(asked))
-    },
-    "ModelMetadata": lambda context, asked: metadata.model(context.plane.table, _spec(asked)),
-    "RepositoryIndex": lambda context, asked: {
-        "models": metadata.index(context.plane.table, asked.ready)
-    },
+ANSWERS: dict[str, Callable[[Context, Table, Any], dict[str, Any]]] = {
+    "ServerLive": lambda *_: {"live": True},
+    "ServerReady": lambda context, *_: {"ready": context.is_ready()},
+    "ServerMetadata": lambda *_: metadata.server(),
+    "ModelReady": lambda _, table, asked: {"ready": metadata.is_ready(table, _spec(asked))},
+    "ModelMetadata": lambda _, table, asked: metadata.model(table, _spec(asked)),
+    "RepositoryIndex": lambda _, table, asked: {"models": metadata.index(table, asked.ready)},
 }
 
 
 def _method(name: str) -> Method:
     async def answer(context: Context, stream: Stream, message: memoryview) -> Any:
         request = protos.parse(SCHEMA[f"{name}Request"], message)
-        return SCHEMA[f"{name}Response"](**ANSWERS[name](context, request))
+        table = await context.plane.cold.table_for(
+            getattr(request, "name", ""), name == "ModelMetadata"
+        )
+        return SCHEMA[f"{name}Response"](**ANSWERS[name](context, table, request))
 
     return answer
 

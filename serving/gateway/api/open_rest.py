@@ -47,7 +47,7 @@ def packed(request: Request, body: bytes) -> memoryview:
     return memoryview(rest_infer.pack(int(given), body))
 
 
-def describe(context: Context, request: Request) -> tuple[int, Any]:
+async def describe(context: Context, request: Request) -> tuple[int, Any]:
     """The HTTP status and the document, for anything but an inference."""
     path, table = request.path.partition(b"?")[0].removesuffix(b"/"), context.plane.table
     reads = request.method in (b"GET", b"HEAD")
@@ -64,6 +64,8 @@ def describe(context: Context, request: Request) -> tuple[int, Any]:
             table, bool(json_document.parse(request.body[:4096] or b"{}").get("ready"))
         )
     spec, action = _model(path) or (None, "")
+    if reads and spec and action in ("ready", ""):
+        table = await context.plane.cold.table_for(spec.name, not action)
     if reads and spec and action == "ready":
         ready = metadata.is_ready(table, spec)
         status = 200 if ready else 503 if spec.name in table.models else 404

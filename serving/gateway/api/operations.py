@@ -4,18 +4,24 @@ import re
 from contextlib import suppress
 from importlib.resources import files
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote
 
 import orjson
 
-from serving.errors import Code, ServingError, unusable
+from serving.core.routes import ModelSpec
+from serving.errors import Code, ServingError, invalid, unusable
+from serving.gateway.api import profile
 from serving.gateway.api.context import Context
 from serving.gateway.auth import no_key
 from serving.gateway.net.http1 import Request
 from serving.protocol import json_document
+from serving.protocol.tfs import codecs
 
 Response = tuple[int, bytes, bytes]  # The status, lines of headers, and the body.
-_ADMIN = re.compile(r"/admin/models(?:/([^/]+)(?:/(history|label|split|promote|rollback))?)?/?")
+_ADMIN = re.compile(
+    r"/admin/models(?:/([^/]+)(?:/(history|warmup|profile|label|split|promote|rollback))?)?/?"
+)
+_CODECS = {each.operation.lower(): each for each in codecs.REST}
 _PAGES = {
     "/ui": ("index.html", b"text/html; charset=utf-8"),
     "/ui/page.js": ("page.js", b"text/javascript"),
@@ -37,7 +43,9 @@ async def answer(context: Context, request: Request) -> Response:
         return _text(200, b"ok\n")
     if path == "/readyz":
         return _text(200, b"ready\n") if context.is_ready() else _text(503, b"not ready\n")
-    if path == context.listener.metrics_path:
+    if path == "/":
+        return 302, b"location: ui\r\n", b""
+    if context.listener.metrics_path and path in (context.listener.metrics_path, "/metrics"):
         return _text(200, await _metrics(context), b"text/plain; version=0.0.4; charset=utf-8")
     page, admin = _PAGES.get(path.removesuffix("/")), _ADMIN.fullmatch(path)
     if (page or admin) and not request.authorized:
@@ -46,16 +54,36 @@ async def answer(context: Context, request: Request) -> Response:
         code, extra, body = _text(200, (files(__package__) / "ui" / page[0]).read_bytes(), page[1])
         policy = b"content-security-policy: default-src 'self'; img-src data:\r\n"
         return code, extra + policy, body
+    query = dict(parse_qsl(request.path.partition(b"?")[2].decode(errors="replace")))
     match request.method.decode(), admin and admin.groups():
-        case "GET", (name, None | "history" as action):
-            question = "history" if action else "describe"
-            return _json(await context.ask_watcher(question, name and unquote(name)))
+        case "GET", (None, None):
+            paging = query.get("filter", ""), _number(query, "offset") or 0, _number(query, "limit")
+            return _json(await context.ask_watcher("describe", None, *paging))
+        case "GET", (str(name), None | "history" as action):
+            return _json(await context.ask_watcher(action or "describe", unquote(name)))
+        case "GET", (str(name), "warmup"):
+            _check_admin(context, request)
+            return _json(
+                await context.ask_watcher("warmup", unquote(name), _number(query, "version"))
+            )
+        case "POST", (str(name), "profile") if codec := _CODECS.get(query.get("verb", "predict")):
+            _check_admin(context, request)
+            spec = ModelSpec(unquote(name), _number(query, "version"))
+            return _json(await profile.measure(context.plane, codec, spec, request.body))
         case "POST", (str(name), "label" | "split" | "promote" | "rollback" as action):
             _check_admin(context, request)
             decision = json_document.parse(request.body or b"{}") | {"action": action}
             # A promotion or a rollback is answered when it is done, which may take a load.
             return _json(await context.ask_watcher("decide", unquote(name), decision, seconds=3600))
     return _text(404, b"<html><body><h1>404 Not Found</h1></body></html>\n", b"text/html")
+
+
+def _number(query: dict[str, str], name: str) -> int | None:
+    if name in query and not (
+        query[name].isascii() and query[name].isdecimal() and len(query[name]) < 19
+    ):
+        raise invalid(f"{name} must be a whole number.")
+    return int(query[name]) if name in query else None
 
 
 def _check_admin(context: Context, request: Request) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 
 from serving.core.calls import Call, Reply
@@ -39,14 +40,15 @@ def submit(plane: DataPlane, call: Call, then: Callable[[Reply], None]) -> Calla
     return lambda: exchange.work and exchange.work.cancel()
 
 
+def settle(future: asyncio.Future[Reply], reply: Reply) -> None:
+    if not future.done():  # Its caller may have left.
+        future.set_result(reply)
+
+
 async def predict(plane: DataPlane, request: bytes, seconds: float) -> Reply:
     answered = asyncio.Future[Reply]()
-
-    def answer(reply: Reply) -> None:
-        if not answered.done():
-            answered.set_result(reply)
-
-    cancel = submit(plane, Call("", memoryview(request), seconds_left=seconds), answer)
+    call = Call("", memoryview(request), seconds_left=seconds)
+    cancel = submit(plane, call, partial(settle, answered))
     try:
         return await answered
     finally:

@@ -4,13 +4,14 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from functools import lru_cache
+from time import monotonic
 
 import orjson
 
 from serving.core.calls import Reply
 from serving.core.routes import ModelSpec
 from serving.errors import Code, ServingError, invalid
-from serving.gateway import streams
+from serving.gateway import streams, timing
 from serving.gateway.api import open_rest, operations
 from serving.gateway.api.context import Context
 from serving.gateway.auth import no_key
@@ -67,13 +68,13 @@ class Rest:
             else:
                 self._infer(request, *inference, request.body)
         elif open_rest.is_own(request.path) and request.method != b"OPTIONS":
-            self._describe_open(request)
+            request.work = asyncio.create_task(self._describe_open(request))
         elif not self._is_api(request):
             request.work = asyncio.create_task(self._operate(request))
         elif request.method == b"OPTIONS":
             self._preflight(request)
         else:
-            self._describe(request)
+            request.work = asyncio.create_task(self._describe(request))
 
     def refuse(self, request: Request, error: ServingError) -> None:
         if not self._is_api(request):
@@ -93,12 +94,12 @@ class Rest:
         if not reply.code:
             if reply.version is not None:
                 headers = b"%bx-model-version: %d\r\n" % (headers, reply.version)
-            return self._respond(request, 200, headers, reply.body)
+            return self._respond(request, 200, headers, reply.body, reply)
         if reply.code is Code.UNAUTHENTICATED:
             kind = b"Basic" if request.path.startswith(b"/ui") else b"Bearer"
             headers += b'www-authenticate: %b realm="tenserve"\r\n' % kind
         code, body = framing.to_http(reply.error())
-        self._respond(request, code, headers, body)
+        self._respond(request, code, headers, body, reply)
 
     def _infer(self, request: Request, codec: type[Codec], spec: ModelSpec, body: bytes) -> None:
         try:
@@ -116,7 +117,7 @@ class Rest:
         if size < len(body) or b'"binary_data_size":0}' in reply.body:
             headers = headers.replace(_JSON, b"content-type: application/octet-stream\r\n")
             headers += b"%b: %d\r\n" % (rest_infer.LENGTH_HEADER, size)
-        self._respond(request, 200, headers, body)
+        self._respond(request, 200, headers, body, reply)
 
     async def _infer_in_steps(self, request: Request, codec: type[Codec], spec: ModelSpec) -> None:
         """For a body that must be unpacked first, or a reply that is a stream."""
@@ -144,7 +145,7 @@ class Rest:
                 return self._answer(request, reply)
             if not begun:
                 headers += b"x-model-version: %d\r\n" % (reply.version or 0) + self._logged(
-                    request, 200
+                    request, 200, reply
                 )
             error = reply.code and b"event: error\ndata: %b\n\n" % framing.to_http(reply.error())[1]
             connection.send_part(request, headers, error or reply.body)
@@ -153,21 +154,31 @@ class Rest:
                 await asyncio.sleep(0.005)
         connection.end_parts(request, headers)
 
-    def _describe_open(self, request: Request) -> None:
+    async def _describe_open(self, request: Request) -> None:
         try:
-            code, document = open_rest.describe(self._context, request)
+            code, document = await open_rest.describe(self._context, request)
         except Exception as error:
             return self._answer(request, Reply.of_error(self._log.as_serving_error(error)))
         self._respond(request, code, self._headers, orjson.dumps(document))
 
-    def _logged(self, request: Request, code: int) -> bytes:
-        """Write the access line, and give the header that names it."""
+    def _logged(self, request: Request, code: int, reply: Reply | None) -> bytes:
+        """Write the access line. Gives the headers that name it, and that the caller asked for."""
+        headers = b""
         if self._log.logs_access or b"x-request-id" in request.headers:
-            return b"x-request-id: %b\r\n" % self._log.access(request, str(code))
-        return b""
+            headers = b"x-request-id: %b\r\n" % self._log.access(request, str(code), reply)
+        if timing.ASK_HEADER in request.headers and reply and reply.version is not None:
+            headers += b"%b: %b\r\n" % (
+                timing.HEADER,
+                timing.header(reply, monotonic() - request.started),
+            )
+        return headers
 
-    def _respond(self, request: Request, code: int, headers: bytes, body: Buffer) -> None:
-        request.connection.respond(request, code, headers + self._logged(request, code), body)
+    def _respond(
+        self, request: Request, code: int, headers: bytes, body: Buffer, reply: Reply | None = None
+    ) -> None:
+        request.connection.respond(
+            request, code, headers + self._logged(request, code, reply), body
+        )
 
     async def _operate(self, request: Request) -> None:
         try:
@@ -182,13 +193,14 @@ class Rest:
             reply = Reply.of_error(invalid("Origin header is missing in CORS preflight"))
         self._answer(request, reply)
 
-    def _describe(self, request: Request) -> None:
-        spec, table = _NO_MODEL, self._plane.table
+    async def _describe(self, request: Request) -> None:
+        spec = _NO_MODEL
         try:
             if not request.authorized:
                 raise no_key()
             path = request.path.partition(b"?")[0]
             spec, action = addressing.parse_url(request.method.decode(), path)
+            table = await self._plane.cold.table_for(spec.name, action != "status")
             if action == "status":
                 reply = Reply(body=status.to_json(status.status_reply(table.statuses(spec))))
             else:

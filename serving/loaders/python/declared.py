@@ -5,8 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from serving.core.tensors import BFLOAT16, STRING, Tensor, Tensors, TensorSpec, is_float
-from serving.errors import Code, ServingError, invalid, unusable
+from serving.core.tensors import (
+    BFLOAT16,
+    STRING,
+    Tensor,
+    Tensors,
+    TensorSpec,
+    check_shapes,
+    is_float,
+)
+from serving.errors import Code, ServingError, unusable
 from serving.protocol.signature import PROTO_TYPES
 from serving.protocol.tfs.grpc_client import as_tensor
 
@@ -34,20 +42,9 @@ def read_specs(model: object, side: str) -> dict[str, TensorSpec]:
     return specs
 
 
-def _fits(spec: TensorSpec, shape: tuple[int, ...]) -> bool:
-    if spec.shape is None:
-        return True
-    return len(shape) == len(spec.shape) and all(
-        b in (a, -1) for a, b in zip(shape, spec.shape, strict=True)
-    )
-
-
 def own_inputs(specs: Mapping[str, TensorSpec], inputs: Tensors) -> Tensors:
     """Copies, which the model may change or keep."""
-    for name, tensor in inputs.items():
-        if not _fits(specs[name], tensor.shape):
-            wanted = list(specs[name].shape or ())
-            raise invalid(f"The input {name!r} has the shape {list(tensor.shape)}, not {wanted}.")
+    check_shapes(specs, inputs)
     return {name: tensor.copy() for name, tensor in inputs.items()}
 
 
@@ -75,7 +72,7 @@ def _as_declared(spec: TensorSpec, value: Any) -> Tensor:
     """A float may be rounded. No other value may change."""
     tensor, dtype = as_tensor(value), spec.dtype
     assert dtype is not None
-    if not _fits(spec, tensor.shape):
+    if not spec.fits(tensor.shape):
         raise ValueError(f"Its shape is {list(tensor.shape)}, not {list(spec.shape or ())}.")
     given, kind = tensor.dtype, dtype.kind
     rounds = (is_float(dtype) or kind == "c") and (

@@ -12,6 +12,16 @@ from serving.loaders.tensorflow.analysis.rows.verdict import follow_rows
 from serving.loaders.tensorflow.graph import Graph
 from serving.protocol import protos
 
+_READS_BYTES = (
+    "DecodeJpeg",
+    "DecodeAndCrop",
+    "DecodePng",
+    "DecodeImage",
+    "DecodeRaw",
+    "DecodeWav",
+    "Parse",
+)
+
 
 @dataclass(frozen=True)
 class Facts:
@@ -65,5 +75,6 @@ def analyse(graph: Graph, op_defs: OpDefs) -> Facts:
                 else follow_rows(body, plain[name].inputs)
             ),
             open_ended=loops.is_open_ended(body),
+            takes_bytes=any(node.op.startswith(_READS_BYTES) for node in body.walk()),
         )
     return Facts(signatures, bodies)

@@ -14,6 +14,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from serving.core.calls import OpTime
 from serving.errors import Code, ServingError
 from serving.loaders.tensorflow.subnormals import CAN_FLUSH, FLUSHING, USUAL, set_mode
 from serving.protocol.bare_tensorflow import bare_tensorflow
@@ -48,6 +49,7 @@ OpError = errors_impl.OpError
 ERRORS = OpError, UnicodeDecodeError  # The second is for an error whose text is not UTF-8.
 
 
+_MAX_TRACED_OPS = 100_000
 Compiled = Callable[[Sequence[Any]], list[Any]]
 op_def = op_def_registry.get
 uses_onednn = _pywrap_util_port.IsMklEnabled
@@ -151,18 +153,35 @@ class Session:
         return for_any_fetches(make, feeds, fetches, start, always=bool(targets))
 
     def timed(
-        self, feeds: Sequence[str], fetches: Sequence[str], *, seconds: float, pool: int
+        self,
+        feeds: Sequence[str],
+        fetches: Sequence[str],
+        *,
+        seconds: float,
+        pool: int,
+        trace: list[OpTime] | None = None,
     ) -> Callable[[Sequence[Any]], list[Any]]:
-        """Like `callable`, but cancelled after `seconds`. That takes another thread to run it."""
+        """Like `callable`, but cancelled after `seconds`. That takes another thread to run it.
+
+        Each op's time is added to `trace`.
+        """
         limit = max(round(seconds * 1e3), 1)
         options = config_pb2.RunOptions(timeout_in_ms=limit, inter_op_thread_pool=pool)
+        options.trace_level = options.NO_TRACE if trace is None else options.SOFTWARE_TRACE
 
         def call(values: Sequence[Any]) -> list[Any]:
             fed = dict(zip(map(self._output, feeds), values, strict=True))
-            with c_api_util.tf_buffer(options.SerializeToString()) as buffer:
-                return c_api.TF_SessionRun_wrapper(  # type: ignore[no-any-return]
-                    self._session, buffer, fed, list(map(self._output, fetches)), [], None
+            wanted = list(map(self._output, fetches))
+            with (
+                c_api_util.tf_buffer(options.SerializeToString()) as buffer,
+                c_api_util.tf_buffer() as facts,
+            ):
+                results: list[Any] = c_api.TF_SessionRun_wrapper(
+                    self._session, buffer, fed, wanted, [], facts
                 )
+                if trace is not None:
+                    trace.extend(_op_times(c_api.TF_GetBuffer(facts)))
+            return results
 
         return call
 
@@ -182,6 +201,22 @@ class Session:
 
     def _release(self, handle: int) -> None:
         c_api.TF_SessionReleaseCallable(self._session, handle)
+
+
+def _op_times(run_metadata: bytes) -> list[OpTime]:
+    devices = config_pb2.RunMetadata.FromString(run_metadata).step_stats.dev_stats
+    ops = [each for device in devices for each in device.node_stats][:_MAX_TRACED_OPS]
+    start = min((each.all_start_micros for each in ops), default=0)
+    return [
+        OpTime(
+            name=each.node_name,
+            kind=each.timeline_label.partition(" = ")[2].partition("(")[0] or each.node_name,
+            start_micros=each.all_start_micros - start,
+            micros=each.all_end_rel_micros,
+            thread=each.thread_id,
+        )
+        for each in ops
+    ]
 
 
 def for_any_fetches(

@@ -66,6 +66,15 @@ class SavedModelLoader:
             has_assets=bool(graph.needed_assets()),
         )
 
+    def signature_defs(
+        self, files: Mapping[str, int], read: Callable[[str], bytes], options: LoadOptions
+    ) -> bytes:
+        """For the metadata of a version that is not loaded."""
+        if options.prefer_tflite and TFLITE_FILE in files:
+            return b""
+        definitions = _read_graph(files, read, options.tags).meta.signature_def
+        return bytes(protos.SignatureDefMap(signature_def=definitions).SerializeToString())
+
     def load(self, path: Path, options: LoadOptions) -> Servable:
         if options.prefer_tflite and (path / TFLITE_FILE).exists():
             return TFLiteLoader().load(path, options)

@@ -50,12 +50,16 @@ def wants_bfloat16(options: LoadOptions) -> bool:
     return bool(rewrites.auto_mixed_precision_onednn_bfloat16 == rewrites.ON)
 
 
-def may_want_one_thread(options: LoadOptions, cpus: int, size: int) -> bool:
+def may_want_one_thread(options: LoadOptions, machine_cpus: int, size: int) -> bool:
     """Whether a model is worth loading again, to time it with one thread for each op.
 
     With more than two CPUs, one thread could be far slower on calls larger than the timed ones.
     """
-    return not op_threads(options) and size <= _SMALL_BYTES and cpus == 2
+    return (
+        not op_threads(options)
+        and size <= _SMALL_BYTES
+        and (math.ceil(options.cpus) or machine_cpus) == 2
+    )
 
 
 def prefers_one_thread(one_seconds: float, two_seconds: float) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from serving import machine
+from serving.core.calls import OpTime
 from serving.core.tensors import STRING, Run, Tensor, Tensors
 from serving.errors import ServingError
 from serving.loaders.base import LoadOptions, Servable
@@ -116,6 +117,14 @@ class SessionServable(Servable):
             return [self.run(*runs[0])] if len(runs) == 1 else self.run_together(runs)
         timed = partial(self._session.timed, seconds=seconds, pool=self._timed_pool)
         return self._run_as_one(runs, partial(runtime.for_any_fetches, timed))
+
+    def profile(self, run: Run, seconds: float) -> list[OpTime]:
+        ops: list[OpTime] = []
+        timed = partial(self._session.timed, seconds=seconds, pool=self._timed_pool, trace=ops)
+        for _ in range(2):  # The first compiles it.
+            ops.clear()
+            self._run_as_one([run], partial(runtime.for_any_fetches, timed))
+        return ops
 
     def _run_as_one(
         self, runs: Sequence[Run], prepare: Callable[[list[str], list[str]], Compiled]

@@ -64,4 +64,6 @@ def index(table: Table, only_ready: bool) -> list[dict[str, Any]]:
             rows.append(
                 {"name": name, "version": str(each.version), "state": state, "reason": each.message}
             )
+    unloaded = sorted(table.on_demand - table.models.keys())
+    rows += [{"name": name, "state": "READY", "reason": "It loads on demand."} for name in unloaded]
     return [row for row in rows if not only_ready or row.get("state") == "READY"]

@@ -63,11 +63,11 @@ class RestPredict(_Rest):
 
     def decode(self, body: Buffer) -> Request:
         run, by_row = self._decoder.decode(body)
-        return _RestRequest([_checked(self.served, run)], 0, by_row)
+        return _RestRequest([_checked(self.served, run)], by_row=by_row)
 
     def decode_together(self, bodies: list[Any]) -> tuple[Request, list[int]] | None:
         found = self._decoder.decode_rows(bodies)
-        return found and (_RestRequest([_checked(self.served, found[0])], 0, True), found[1])
+        return found and (_RestRequest([_checked(self.served, found[0])], by_row=True), found[1])
 
     def encode(self, request: Any, results: list[Tensors]) -> bytes:
         return rest_predict.encode(results[0], request.by_row)
@@ -122,7 +122,7 @@ def _of_examples(
 ) -> Request:
     tensor = examples.as_tensor(given, context, served.options.max_tensor_bytes)
     runs = [(name, {"inputs": tensor}, served.signatures[name].output_names) for name in tasks]
-    return ExamplesRequest(runs, len(tensor), tuple(tasks.values()))
+    return ExamplesRequest(runs, len(tensor), tasks=tuple(tasks.values()))
 
 
 class _RestExamples(_Rest):

@@ -14,7 +14,7 @@ def sample_body(signatures: dict[str, Any]) -> dict[str, Any]:
     name = "serving_default" if "serving_default" in names else names[0]
     return {
         "signature_name": name,
-        "inputs": {key: _tensor(info) for key, info in signatures[name]["inputs"].items()},
+        "inputs": {key: _tensor(info) for key, info in sorted(signatures[name]["inputs"].items())},
     }
 
 

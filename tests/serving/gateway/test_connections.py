@@ -102,7 +102,7 @@ def test_a_compressed_stream(start):
         replies = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo(
             iter(asks), compression=grpc.Compression.Gzip
         )
-        assert [len(reply.list_services_response.service) for reply in replies] == [3] * 3
+        assert [len(reply.list_services_response.service) for reply in replies] == [4] * 3
 
 
 def test_rest_on_the_grpc_port_is_told_where_to_go(start):

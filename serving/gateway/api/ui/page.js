@@ -15,7 +15,13 @@ const table = (heads, rows) =>
   el("table", {}, el("tr", {}, heads.map((head) => el("th", {}, head))),
     rows.map((row) => el("tr", {}, row.map((cell) => el("td", {}, cell)))));
 const short = (value) => (value === null ? "" : String(Number(value.toPrecision(3))));
-const series = (model, version) => `series${[...model.versions].reverse().findIndex((v) => v.version === version) & 3}`;
+const PAGE = 50, COLOURS = 8;
+let offset = 0;
+
+function series(model, version) {
+  const all = new Set([...model.versions, ...model.traffic].map((each) => each.version));
+  return `series${[...all].sort((a, b) => a - b).indexOf(version) % COLOURS}`;
+}
 
 async function get(path) {
   const reply = await fetch(new URL(path, location.origin));
@@ -48,7 +54,8 @@ function chart(model, field, title) {
       el("text", { x: 4, y: 22 }, short(top)), el("text", { x: 4, y: 106 }, "0"), lines, swaps));
 }
 
-function evidence(title, seen) {
+function evidence(title, seen, reason = "") {
+  if (!seen.candidate.calls) return [el("h3", {}, title), el("p", {}, reason || "It has had no calls yet.")];
   const sides = ["serving", "candidate"].map((side) =>
     [side, seen[side].calls, seen[side].errors, seen[side].non_finite, short(seen[side].p99_ms)]);
   const outputs = Object.entries(seen.outputs).map(([name, o]) =>
@@ -60,7 +67,20 @@ function evidence(title, seen) {
   ];
 }
 
-function details(model) {
+function timeSplit(model) {
+  if (!model.time_split.length) return [];
+  const rows = model.time_split.map((t) => [el("b", { class: series(model, t.version) }, t.version),
+    ...[t.queue_ms, t.run_ms, t.other_ms, t.batch_rows].map(short)]);
+  return [el("h3", {}, "A call's mean time, ms"),
+    table(["Version", "In the queue", "In the model", "Decoding, encoding and transport", "Rows in its batch"], rows)];
+}
+
+function history(events) {
+  const rows = events.slice(-10).reverse().map((e) => [new Date(1000 * e.at).toLocaleString(), e.what, e.why]);
+  return rows.length ? [el("h3", {}, "History"), table(["When", "What", "Why"], rows)] : [];
+}
+
+function details(model, events) {
   const rows = model.versions.map((v) => [
     el("b", { class: series(model, v.version) }, v.version),
     el("span", { class: v.state }, v.state),
@@ -75,29 +95,33 @@ function details(model) {
     el("h2", {}, model.name),
     el("p", { class: "faint" }, `${model.base_path} (${model.platform})`),
     ...model.warnings.map((text) => el("p", { class: "problem" }, text)),
+    ...(model.loaded ? [] : [el("p", {}, "It loads at its first call.")]),
     ...model.overrides.map((key) => el("p", {}, `An operator's decision overrides ${key}.`)),
     table(["Version", "State", "Share", "Labels", "Replicas", "Memory", ""], rows),
     el("h3", {}, "The last three minutes"),
     el("div", { class: "charts" }, chart(model, "rate", "Calls a second"),
       chart(model, "error_rate", "Errors a second"), chart(model, "p99_ms", "p99, ms")),
-    ...(model.rollout ? evidence(`Rollout of version ${model.rollout.version}: ${model.rollout.stage}`, model.rollout.evidence) : []),
+    ...timeSplit(model),
+    ...(model.rollout ? evidence(`Rollout of version ${model.rollout.version}: ${model.rollout.stage}`, model.rollout.evidence, model.rollout.waiting) : []),
     ...(model.shadow ? evidence("Shadow", model.shadow) : []),
-    ...(rejected ? evidence(`Why version ${rejected.version} was rejected`, rejected.evidence) : []),
+    ...(rejected ? evidence(`Why version ${rejected.version} was rejected`, rejected.evidence, rejected.reason) : []),
+    ...history(events),
   ];
 }
 
-function sample(info) {
+function sample(name, info, takesBytes) {
   const sizes = info.tensor_shape?.unknown_rank ? [1] : (info.tensor_shape?.dim ?? []).map((d) => Math.abs(d.size));
   if (sizes.reduce((a, b) => a * b, 1) > 500) return undefined;
-  const value = { DT_STRING: "", DT_BOOL: false }[info.dtype] ?? 0;
+  const text = takesBytes || name.endsWith("_bytes") ? { b64: "" } : "";
+  const value = { DT_STRING: text, DT_BOOL: false }[info.dtype] ?? 0;
   return sizes.reduceRight((inner, size) => Array(size).fill(inner), value);
 }
 
-function signature(path, name, { inputs, outputs }) {
+function signature(path, name, { inputs, outputs }, takesBytes) {
   const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   const shape = (s) => (!s || s.unknown_rank ? "any" : `[${s.dim.map((d) => d.size).join(", ")}]`);
-  const rows = (side, infos) => Object.entries(infos).map(([key, info]) => [side, key, info.dtype, shape(info.tensor_shape)]);
-  const values = Object.entries(inputs).map(([key, info]) => [key, sample(info)]);
+  const rows = (side, infos) => Object.entries(infos).sort().map(([key, info]) => [side, key, info.dtype, shape(info.tensor_shape)]);
+  const values = Object.entries(inputs).sort().map(([key, info]) => [key, sample(key, info, takesBytes)]);
   const body = values.some(([, value]) => value === undefined)
     ? "@request.json" : JSON.stringify({ signature_name: name, inputs: Object.fromEntries(values) });
   const command = `curl ${quoted(`${location.origin}${path}:predict`)} -d ${quoted(body)}`;
@@ -116,27 +140,48 @@ async function showSignatures(model) {
   const path = `/v1/models/${encodeURIComponent(model.name)}`, key = `${path}/${model.default_version}`;
   if (key === described) return;
   const all = model.default_version === null ? {} : (await get(`${path}/metadata`)).metadata.signature_def.signature_def;
+  const facts = model.versions.find((v) => v.version === model.default_version)?.signatures ?? {};
   const names = Object.keys(all).filter((name) => !name.startsWith("__saved_model_")).sort();
-  document.getElementById("signatures").replaceChildren(...names.flatMap((name) => signature(path, name, all[name])));
+  document.getElementById("signatures").replaceChildren(...names.flatMap((name) => signature(path, name, all[name], facts[name]?.takes_bytes)));
   described = key;
 }
 
 async function refresh() {
   try {
-    const { models, warnings } = await get("/admin/models");
-    const chosen = models.find((m) => `#${encodeURIComponent(m.name)}` === location.hash.replaceAll("%27", "'")) ?? models[0];
-    show("models", models.map((m) =>
-      el("a", { href: `#${encodeURIComponent(m.name)}`, ...(m === chosen && { "aria-current": "page" }) }, m.name,
-        el("small", { class: m.default_version === null || m.warnings.length ? "problem" : "faint" },
-          m.default_version === null ? "not serving" : `version ${m.default_version}`))));
-    show("model", chosen ? details(await get(`/admin/models/${encodeURIComponent(chosen.name)}`)) : ["No models."]);
-    if (chosen) await showSignatures(chosen);
+    const query = new URLSearchParams({ filter: document.getElementById("filter").value, offset, limit: PAGE });
+    const { models, total, warnings } = await get(`/admin/models?${query}`);
+    const chosen = decodeURIComponent(location.hash.slice(1)) || models[0]?.name;
+    show("models", models.map((m) => {
+      const state = !m.loaded ? "not loaded" : m.default_version === null ? "not serving" : `version ${m.default_version}`;
+      return el("a", { href: `#${encodeURIComponent(m.name)}`, ...(m.name === chosen && { "aria-current": "page" }) }, m.name,
+        el("small", { class: state === "not serving" || m.warnings.length ? "problem" : "faint" }, state));
+    }));
+    document.getElementById("pages").hidden = total <= PAGE;
+    document.getElementById("previous").disabled = !offset;
+    document.getElementById("next").disabled = offset + PAGE >= total;
+    show("range", [`${offset + 1} to ${offset + models.length} of ${total}`]);
+    if (chosen === undefined) {
+      show("model", ["No models."]);
+    } else {
+      const path = `/admin/models/${encodeURIComponent(chosen)}`;
+      const [model, past] = await Promise.all([get(path), get(`${path}/history`)]);
+      show("model", details(model, past.history));
+      await showSignatures(model);
+    }
     show("notice", [warnings.join(" ")]);
   } catch (error) {
-    show("notice", [`The server does not answer: ${error.message}`]);
+    show("notice", [error instanceof TypeError ? `The server does not answer: ${error.message}` : error.message]);
   }
 }
 
+function turnTo(first) {
+  offset = first;
+  refresh();
+}
+
+document.getElementById("filter").oninput = () => turnTo(0);
+document.getElementById("previous").onclick = () => turnTo(offset - PAGE);
+document.getElementById("next").onclick = () => turnTo(offset + PAGE);
 addEventListener("hashchange", refresh);
 for (;;) {
   await refresh();

@@ -1,0 +1,35 @@
+"""The models that are known without being loaded."""
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import msgspec
+
+from serving.config.models import ModelConfig
+
+
+@dataclass(frozen=True)
+class Catalog:
+    configured: Mapping[str, ModelConfig] = field(
+        default_factory=dict
+    )  # Those that load on demand.
+    in_root: frozenset[str] = frozenset()
+    root_is_read: bool = False
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        return self.in_root.union(self.configured)
+
+    @cached_property
+    def packed(self) -> bytes:
+        """For the snapshot, which is taken far more often than this changes."""
+        configs = [each.model_dump_json(exclude_unset=True) for each in self.configured.values()]
+        return zlib.compress(msgspec.msgpack.encode((configs, self.in_root, self.root_is_read)))
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> "Catalog":
+        configs, in_root, root_is_read = msgspec.msgpack.decode(zlib.decompress(packed))
+        parsed = map(ModelConfig.model_validate_json, configs)
+        return cls({each.name: each for each in parsed}, frozenset(in_root), root_is_read)
