@@ -184,9 +184,8 @@ def python_client(root: Path, scratch: Path) -> None:
             rates = subprocess.check_output(
                 command, env=environment, stderr=subprocess.DEVNULL
             ).split()[-2:]
-            print(
-                f"The Python client, {size} floats: {float(rates[0]):.0f}/s alone, {float(rates[1]):.0f}/s with 16"
-            )
+            lone, many = map(float, rates)
+            print(f"The Python client, {size} floats: {lone:.0f}/s alone, {many:.0f}/s with 16")
 
 
 def platforms(root: Path, scratch: Path) -> None:

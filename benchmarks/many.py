@@ -1,4 +1,4 @@
-"""python -m benchmarks.many DIR [COUNT ...]: many tiny SavedModels under one root, loaded on demand.
+"""python -m benchmarks.many DIR [COUNT ...]: tiny SavedModels under one root, loaded on demand.
 
 DIR holds the workloads that benchmarks.servers exported.
 """

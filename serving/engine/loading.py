@@ -3,20 +3,21 @@
 import os
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from serving import memory
 from serving.config.settings import parse_batching
-from serving.core.calls import Batching
+from serving.core.calls import Batching, NotReplayed
 from serving.core.reports import Staging
 from serving.core.specs import Info, LoadError, SignatureInfo, Spec
 from serving.core.tensors import Run
 from serving.engine import ledger
 from serving.engine.runner import Runner
-from serving.engine.warmup import WarmupError, warm
+from serving.engine.warmup import MADE_UP_SECONDS, WarmupError, warm
 from serving.errors import Code, ServingError, describe, invalid
 from serving.loaders.base import BATCHING_FILE, Servable, find_loader
 from serving.loaders.calling import MODELS, Models
@@ -72,6 +73,8 @@ def load(instance: str, spec: Spec, staging: Staging, folders: Folders, first: b
                 samples = warm(runner, path, spec.options)
                 note = _optimize(servable, samples, folders.node / f"optimizing-{instance}")
                 runner.automatic.warm(samples)
+                if first:
+                    _slim(servable, samples)
             info = Info(
                 signature_defs=servable.signature_defs(),
                 batching=batching,
@@ -121,6 +124,14 @@ def _optimize(servable: Servable, samples: list[Run], notes: Path) -> str:
         return f"not optimized: {describe(error)}"
     finally:
         own.unlink(missing_ok=True)
+
+
+def _slim(servable: Servable, samples: list[Run]) -> None:
+    memory.unmap_start_up_code()
+    for run in samples:  # So that no caller waits for the pages that a run needs.
+        if not servable.signatures[run[0]].writes_state:
+            with suppress(Exception, NotReplayed):
+                servable.run_within(MADE_UP_SECONDS, [run])
 
 
 def _describe(servable: Servable, name: str) -> SignatureInfo:
