@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import median
 
-_TRIES = 5
+_TRIES, _SLOWDOWN = 5, 1.6
 _FIRST_REST, _LONGEST_REST = 1000, 16_000  # Picks between two contests.
 
 
@@ -13,9 +13,10 @@ class Choice:
     def __init__(self, handicaps: Sequence[float]) -> None:
         """A way's time counts for more by its handicap, so that noise does not choose it."""
         self.best = 0
-        self.rest = 0  # While this is above 0, no time is wanted.
+        self.rest = 0  # While this is above 0, there is no contest.
         self.scores: list[float] = []  # Of the last contest.
         self._handicaps, self._next_rest = handicaps, _FIRST_REST
+        self._slowness = 0.0  # The recent share of times that were far above its score.
         self._times: list[list[float]] = [[] for _ in handicaps]
 
     def pick(self) -> int:
@@ -34,6 +35,12 @@ class Choice:
             before, self.best = self.best, self.scores.index(min(self.scores))
             self.rest = self._next_rest if self.best == before else _FIRST_REST
             self._next_rest = min(2 * self.rest, _LONGEST_REST)
+
+    def watch(self, seconds: float) -> None:
+        """For a time of the best way, between contests. If it has grown slow, a new one begins."""
+        self._slowness += ((seconds > _SLOWDOWN * self.scores[self.best]) - self._slowness) / 16
+        if self._slowness > 0.4:
+            self.rest, self._slowness, self._next_rest = 0, 0.0, _FIRST_REST
 
     def rule_out(self, way: int) -> None:
         """For this contest."""

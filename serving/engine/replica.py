@@ -28,7 +28,7 @@ from serving.engine.loading import Loaded, LoadFailed
 from serving.engine.turns import Turns
 from serving.errors import ServingError, describe
 from serving.loaders.base import BUSY_THREADS
-from serving.logs import engine_logger, logger
+from serving.logs import engine_logger, logger, traceback_of
 from serving.priority import at_low_priority
 from serving.transport.socket_server import SocketServer
 
@@ -117,6 +117,9 @@ class Replica:
         BUSY_THREADS.append(None)
         try:
             loaded.runner.answer(todo, done, message.batching, message.automatic)
+        except Exception as error:  # Its lane ends, and the gateway tries its calls again.
+            engine_logger.error("A fault in tenserve lost a message", extra=traceback_of(error))
+            raise
         finally:
             BUSY_THREADS.pop()
             turns.end() if alone else turns.leave()

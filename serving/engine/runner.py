@@ -191,7 +191,7 @@ class Runner(Steps):
                 replies.append(self.finish(call, left / (1 + (call is not group[-1][0])), request))
             else:
                 replies.append(self.finish(call, 0, request, [outputs], seconds))
-                replies[-1].batch_rows = max(rows for rows, _ in batches)
+                replies[-1].batch_rows = max((rows for rows, _ in batches), default=0)
         replies[0].extra = replies[0].extra or Extra()
         replies[0].extra.batches = batches
         return replies

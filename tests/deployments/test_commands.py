@@ -6,12 +6,17 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
+import pytest
 
 from deployments.cli.embedded import trim_logs
 from deployments.cli.main import _serve
 from deployments.cli.serve import _new_token
 from deployments.environment import token_file
+from serving.config import model_file
+from serving.core.routes import ModelSpec
 from serving.engine.warmup import WARMUP_FILE
+from serving.protocol import protos, tfrecord
+from serving.protocol.tfs import grpc_client
 from tests.serving.loaders.test_loaders import load
 from tests.support.server import free_port, tenserve, write_config
 
@@ -123,3 +128,29 @@ def test_rays_logs_are_trimmed_by_count_and_size(tmp_path):
             os.utime(logs / str(age), (0, 1000 - age))
         trim_logs(tmp_path)
         assert sorted(int(path.name) for path in logs.iterdir()) == list(range(kept))
+
+
+def test_warmup_checks_shapes_and_takes_a_request_log(exports, tmp_path):
+    export = shutil.copytree(exports.path("affine", 1), tmp_path / "export")
+    (tmp_path / "a.json").write_text('{"instances": [[1]]}')
+    assert (
+        "has the shape [1, 1], not [-1]" in tenserve("warmup", export, tmp_path / "a.json").stderr
+    )
+    request = protos.PredictRequest.FromString(
+        grpc_client.request(ModelSpec("m"), "", {"x": np.float32([1])})
+    )
+    log = protos.PredictionLog(predict_log={"request": request, "response": {"model_spec": {}}})
+    (tmp_path / "log.tfrecord").write_bytes(tfrecord.encode(log.SerializeToString()) * 3)
+    assert tenserve("warmup", export, tmp_path / "log.tfrecord").stdout.startswith("Wrote 3")
+
+
+def test_the_servers_help_starts_with_usage_and_groups_its_flags():
+    lines = tenserve("serve", "--help").stdout.splitlines()
+    assert lines[0].startswith("usage: tenserve serve --model_name")
+    assert len([line for line in lines if line.endswith(":") and line[0] != " "]) == 8
+
+
+@pytest.mark.parametrize("end", ["\r", "\r\n"])
+def test_a_text_proto_with_other_line_ends(end):
+    lines = "# A comment", "model_config_list {", 'config { name: "m" base_path: "/m" }', "}"
+    assert [each.name for each in model_file.parse(end.join(lines).encode(), "a.config")] == ["m"]

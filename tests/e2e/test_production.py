@@ -403,7 +403,8 @@ def test_prometheus_runs_the_dashboard_and_the_alerts(server, tmp_path):
         for panel in panels:
             assert until(lambda: with_traffic(panel["targets"][0]["expr"]), 20)
         for rule in yaml.safe_load(rules.read_text())["groups"][0]["rules"]:
-            assert query(rule["expr"].rsplit(maxsplit=2)[0]), rule["alert"]
+            found = query(rule["expr"].rsplit(maxsplit=2)[0])
+            assert found or "tenserve_rollout" in rule["expr"], rule["alert"]  # It has no rollout.
         assert query(f"tenserve_available_versions{{model_name={json.dumps(ODD_NAME)}}}")
     page = server.get("/metrics").body.decode()
     assert (

@@ -15,36 +15,76 @@ from pathlib import Path
 import psutil
 
 from serving.storage import open_store
+from tests.serving.platforms.conftest import COUNT
+from tests.serving.platforms.test_open_inference import numbers, open_events
+from tests.serving.platforms.test_python import CALLS
 from tests.support import stores
-from tests.support.models import write_table
+from tests.support.models import write_python, write_table
 from tests.support.server import REPOSITORY, Server, Traffic, until, write_config
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", 60))
+COLD = 40
 DATA = "variables/variables.data-00000-of-00001"
 
 
 class Chaos:
-    """`saved` is a batched SavedModel, `pair` has two replicas and a label, `judged` has a
-    rollout, and `remote` is on S3. Version N answers x + N."""
+    """`saved` is a SavedModel, `pair` has two replicas and a label, `judged` has a rollout,
+    `remote` is on S3, and `whole` calls a version of `pair`. Version N answers x + N."""
 
     def __init__(self, folder, exports, relay):
         self.folder, self.exports, self.relay = folder, exports, relay
         self.random, self.config = random.Random(0), folder / "models.json"
         self.newest = Counter()
-        self.label, self.killed_at = 1, 0.0
+        self.label, self.killed_at, self.slow_reader = 1, 0.0, ()
         open_store("s3://soak")[0].mkdir("soak")
         for name in ("saved", "pair", "judged", "remote"):
             self.publish(name)
+        self.compose()
+        write_python(folder / "count/1", COUNT)
+        for number in range(COLD):
+            write_table(folder / f"root/cold{number}/1", 1)
         self.mend_config()
+
+    def compose(self):
+        number = self.newest["whole"] = self.newest["pair"]
+        if not (self.folder / f"whole/{number}").exists():
+            write_python(
+                self.folder / f"whole/{number}",
+                CALLS["coroutine"].replace("'t'", "'pair'"),
+                {"pair": number},
+            )
+
+    def call_cold(self):
+        """There is room for only a few of these."""
+        for number in self.random.sample(range(COLD), 5):
+            reply = self.server.predict(f"cold{number}", [2])
+            away = reply.status == 503 and time.monotonic() - self.killed_at < 30
+            assert away or reply.json()["predictions"][0]["values"] == 3, reply.body
+
+    def stream(self):
+        assert numbers(open_events(self.server, 13)[1].read()) == list(range(1000, 1013))
+
+    def read_slowly(self):
+        """It takes one result of an endless stream, and leaves when the next such reader comes."""
+        for each in self.slow_reader:
+            each.close()
+        self.slow_reader = open_events(self.server, -(10**9))
+
+    def poison(self):
+        for body in (b"[" * 9999, b'{"instances": [["a"], 1]}', self.random.randbytes(999)):
+            for name in ("saved", "whole", "pair"):
+                assert self.server.request("POST", f"/v1/models/{name}:predict", body).status == 400
 
     def mend_config(self):
         table, shared = {"model_platform": "lookup_table"}, {"isolation": "shared"}
         rollout = {"step_seconds": 1, "min_requests": 10, "steps": [50], "keep_previous_seconds": 2}
         models = {
-            "saved": {"batching": {"max_batch_size": 8}, "isolation": "dedicated"},
+            "saved": {"isolation": "dedicated"},
             "pair": table | {"replicas": 2, "version_labels": {"stable": self.label}},
             "judged": table | shared | {"rollout": rollout},
             "remote": table | shared | {"base_path": "s3://soak/remote"},
+            "whole": {"model_platform": "python"},
+            "count": {"model_platform": "python"},
         }
         write_config(
             self.config, [{"name": n, "base_path": self.folder / n} | m for n, m in models.items()]
@@ -102,6 +142,7 @@ class Chaos:
 
     def act(self):
         acts = [self.half_copy, self.corrupt, self.delete, self.move_label, self.break_config]
+        acts += self.compose, self.call_cold, self.stream, self.read_slowly, self.poison
         self.random.choice(
             [*acts, self.mend_config, self.toggle_s3, self.kill, *[self.publish] * 6]
         )()
@@ -111,11 +152,14 @@ class Chaos:
         for name in ("saved", "pair", "judged", "remote"):
             self.publish(name)
         self.move_label()
+        self.compose()
+        self.read_slowly()
+        self.call_cold()
         until(
             lambda: all(self.server.available(name) == {n} for name, n in self.newest.items()), 150
         )
-        until(lambda: len(self.server.titled(":Replica")) == 4)
-        records = until(lambda: (now := self.ray_records())["apps"] == 5 and now)
+        until(lambda: len(self.server.titled(":Replica")) == 7)
+        records = until(lambda: (now := self.ray_records())["apps"] == 8 and now)
         processes = self.server.titled("")
         files = [path for path in Path(processes[1].cwd()).rglob("*") if path.is_file()]
         return {
@@ -147,14 +191,19 @@ def test_soak(tmp_path, exports, monkeypatch):
             "--file_system_poll_wait_seconds=1",
             "--max_num_load_retries=0",
             "--cache_bytes=100000",
+            "--model_root=root",
+            # The others take 810 MiB at rest, and more in a swap. Then cold calls must wait.
+            f"--max_loaded_bytes={(810 + 40) << 20}",
         )
         server = chaos.server = stack.enter_context(
             Server(tmp_path, f"--model_config_file={chaos.config}", *flags)
         )
         until(lambda: server.get("/readyz").status == 200)
-        names = "saved", "pair", "pair/labels/stable", "judged", "remote"
+        names = "saved", "pair", "pair/labels/stable", "judged", "remote", "whole"
         loads = [
-            stack.enter_context(Traffic(server, name, table=name != "saved", pause=0.05))
+            stack.enter_context(
+                Traffic(server, name, table=name not in ("saved", "whole"), pause=0.05)
+            )
             for name in names
         ]
         held = []

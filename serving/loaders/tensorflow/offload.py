@@ -29,6 +29,7 @@ from serving.protocol import protos, tensor_proto
 LARGEST = 1e9
 _COPIES_WHILE_CONVERTING = 6
 _MAX_WEIGHT_BYTES = 1 << 30  # They pass through a protobuf.
+_MAX_SHAPES, _MAX_VALUES = 64, 4 << 20
 _FLOAT32 = 1
 
 
@@ -105,6 +106,7 @@ class Split:
         inputs = list(map(copies.tensor_name, cut.inputs))
         self._outputs = list(map(copies.tensor_name, cut.outputs))
         waits = [node.name for node in cut.waits]
+        self._rows: set[tuple[int, ...]] = set()
         self._same: dict[str, str] = {}
         if cut.is_all:  # TensorFlow need not run, only to pass tensors on.
             for name, ref in zip(inputs + fetches, cut.inputs + body.results, strict=True):
@@ -153,7 +155,7 @@ class Split:
         def call(one_thread: bool, values: Sequence[Tensor]) -> list[Tensor]:
             with suppress(RuntimeError, *runtime.ERRORS):
                 given = self._before(values)
-                if all(map(self._was_checked, given, self._shapes)):
+                if self._suits(given):
                     results = self.network(given, one_thread)
                     if all(np.isfinite(each).all() for each in results):
                         return after([*values, *results])
@@ -161,9 +163,17 @@ class Split:
 
         return [(partial(call, each), each) for each in (False, True)]
 
-    @staticmethod
-    def _was_checked(tensor: Tensor, shape: tuple[int, ...]) -> bool:
-        return tensor.ndim == len(shape) and tensor.shape[1:] == shape[1:] and _is_moderate(tensor)
+    def _suits(self, given: list[Tensor]) -> bool:
+        """OpenVINO keeps code for each shape that it has seen, and memory for the largest."""
+        for tensor, shape in zip(given, self._shapes, strict=True):
+            like = tensor.ndim == len(shape) and tensor.shape[1:] == shape[1:]
+            if not (
+                like and tensor.size <= max(_MAX_VALUES, math.prod(shape)) and _is_moderate(tensor)
+            ):
+                return False
+        if (rows := tuple(map(len, given))) not in self._rows and len(self._rows) < _MAX_SHAPES:
+            self._rows.add(rows)
+        return rows in self._rows
 
 
 def page_out(converter: Converter, splits: Sequence[Split]) -> Paged | None:

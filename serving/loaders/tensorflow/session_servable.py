@@ -160,6 +160,7 @@ class SessionServable(Servable):
         if plan.split:
             wide, narrow = (threads.Way(*each) for each in plan.split.compile(fetches, make))
             alone, busy = [wide, *alone], [narrow if plan.split.network.is_small else wide, *busy]
+            alone += [narrow] * (plan.split.network.is_small and cpus > 1)
             if plan.split.network.is_small and cpus > 2:  # A few calls may leave most cores idle.
                 busy.append(wide)
         if len(alone) == len(busy) == 1 and alone == busy:

@@ -38,13 +38,13 @@ def adapt(alone: Sequence[Way], busy: Sequence[Way], cpus: int) -> Compiled:
         timed, number = choice.rest <= 0, choice.pick()
         run, one_thread = ways[number]
         limit_op_threads(1 if one_thread else cpus // (len(BUSY_THREADS) or 1) or 1)
-        if not timed:
-            return run(values)
         started = perf_counter()
         results = run(values)
-        choice.record(
-            number, (seconds := perf_counter() - started) / (values[0].size or 1 if values else 1)
-        )
+        seconds, count = perf_counter() - started, values and values[0].size
+        if not timed:  # Other processes may have taken the cores that it was chosen with.
+            choice.watch(seconds / (count or 1))
+            return results
+        choice.record(number, seconds / (count or 1))
         if seconds > _LONG_SECONDS and not (number or others):
             for slow in (n for n, each in enumerate(ways) if each.one_thread):
                 choice.rule_out(slow)

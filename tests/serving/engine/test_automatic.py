@@ -131,6 +131,18 @@ def test_a_choice_takes_the_fastest_way_and_looks_again():
     assert picks.count(2) <= 20
 
 
+def test_a_choice_is_made_again_when_its_way_grows_slow():
+    choice = Choice([1, 1])
+    for way, seconds in (0, 1), (1, 1.2):
+        choice.record(way, seconds, tries=5)
+    for seconds in [1, 1, 1, 1, 9] * 20:
+        choice.watch(seconds)
+    assert choice.rest
+    for _ in range(10):
+        choice.watch(2)
+    assert not choice.rest
+
+
 def test_large_bodies_are_decoded_by_other_processes():
     runner = Runner("m", 1, Doubles(), LoadOptions())
     runner.helpers, codec = Helpers(2), runner.codecs["rest/predict"]

@@ -74,6 +74,13 @@ def test_other_shapes_get_tensorflows_answer_or_error(shape, tmp_path, calls):
     assert (outcome(split), calls) == (outcome(plain), [])
 
 
+def test_it_is_given_only_so_many_shapes(tmp_path, calls):
+    split, _ = both(tmp_path, network)
+    for rows in range(1, 100):
+        run(split, x=X[:1].repeat(rows, 0))
+    assert len({len(each[0]) for each in calls}) == 64
+
+
 def test_an_assert_still_fails(tmp_path):
     def function(x, k, w):
         with tf.control_dependencies([tf.debugging.assert_less(x, 2.0, "too bright")]):
