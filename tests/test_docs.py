@@ -17,12 +17,15 @@ def blocks(language):
 
 
 def test_config_samples_are_valid():
-    assert all(model_file.parse(block.encode(), "sample.yaml") for block in blocks("yaml"))
+    samples = [model_file.parse_whole(block.encode(), "sample.yaml") for block in blocks("yaml")]
+    assert all(each.models or each.defaults for each in samples)
 
 
 def test_commands_parse():
     commands = [
-        shlex.split(line, comments=True) for block in blocks("sh") for line in block.splitlines()
+        shlex.split(re.split(r" (?:2?>|\|\|)", line)[0], comments=True)
+        for block in blocks("sh")
+        for line in block.splitlines()
     ]
     commands = [words[1:] for words in commands if words[:1] == ["tenserve"]]
     assert commands

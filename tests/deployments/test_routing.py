@@ -25,6 +25,7 @@ from serving.core.routes import Address, Experiment, ModelRoutes, ModelSpec, Rou
 from serving.core.tensors import Signature, TensorSpec
 from serving.engine.runner import Runner
 from serving.errors import Code, ServingError
+from serving.gateway.cold import Cold
 from serving.gateway.data_plane import DataPlane
 from serving.gateway.log import Log
 from serving.gateway.net.exchange import RECEIVED, Exchange
@@ -122,7 +123,8 @@ def route(version, *replicas):
 
 def data_plane(model, replicas, on_loss=lambda *_: None, **flags):
     listener, host = Listener.of(ServerConfig(models=(), **flags)), remote_host(replicas)
-    plane = DataPlane(listener, Transports("gateway", lambda _: host), None, Log(False), on_loss)
+    transports, cold = Transports("gateway", lambda _: host), Cold(listener, None)
+    plane = DataPlane(listener, transports, None, Log(False), on_loss, cold)
     plane.apply(Table(1, {"m": model}))
     return plane
 

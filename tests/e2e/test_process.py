@@ -46,7 +46,7 @@ def test_mistakes_get_their_cure_at_once(exports, tmp_path):
     cures = {
         exports.path("affine", 1): "is a SavedModel, not a folder of versions. Move",
         tmp_path / "none": "Check the path",
-        tmp_path / "model.keras": ".export(",
+        tmp_path / "model.keras": "tenserve publish",
         tmp_path / "old.h5": ".export(",
     }
     for path, cure in cures.items():

@@ -48,18 +48,20 @@ class Chaos:
     def compose(self):
         number = self.newest["whole"] = self.newest["pair"]
         if not (self.folder / f"whole/{number}").exists():
-            write_python(
-                self.folder / f"whole/{number}",
-                CALLS["coroutine"].replace("'t'", "'pair'"),
-                {"pair": number},
-            )
+            draft = self.folder / "next"
+            write_python(draft, CALLS["coroutine"].replace("'t'", "'pair'"), {"pair": number})
+            (self.folder / "whole").mkdir(exist_ok=True)
+            draft.rename(self.folder / f"whole/{number}")
 
-    def call_cold(self):
-        """There is room for only a few of these."""
+    def call_cold(self, at_rest=False):
+        """There is room for only a few of these, and for none while the others swap."""
         for number in self.random.sample(range(COLD), 5):
             reply = self.server.predict(f"cold{number}", [2])
             away = reply.status == 503 and time.monotonic() - self.killed_at < 30
-            assert away or reply.json()["predictions"][0]["values"] == 3, reply.body
+            if not at_rest and (away or reply.status == 429):
+                return
+            assert reply.status == 200, reply.body
+            assert reply.json()["predictions"][0]["values"] == 3
 
     def stream(self):
         assert numbers(open_events(self.server, 13)[1].read()) == list(range(1000, 1013))
@@ -86,8 +88,10 @@ class Chaos:
             "whole": {"model_platform": "python"},
             "count": {"model_platform": "python"},
         }
+        pinned = {"load_on_demand": False}
         write_config(
-            self.config, [{"name": n, "base_path": self.folder / n} | m for n, m in models.items()]
+            self.config,
+            [{"name": n, "base_path": self.folder / n} | pinned | m for n, m in models.items()],
         )
 
     def publish(self, name=None, damage=None):
@@ -154,11 +158,11 @@ class Chaos:
         self.move_label()
         self.compose()
         self.read_slowly()
-        self.call_cold()
         until(
             lambda: all(self.server.available(name) == {n} for name, n in self.newest.items()), 150
         )
-        until(lambda: len(self.server.titled(":Replica")) == 7)
+        self.call_cold(at_rest=True)
+        until(lambda: len(self.server.titled(":Replica")) == 7, 60)
         records = until(lambda: (now := self.ray_records())["apps"] == 8 and now)
         processes = self.server.titled("")
         files = [path for path in Path(processes[1].cwd()).rglob("*") if path.is_file()]
@@ -192,6 +196,7 @@ def test_soak(tmp_path, exports, monkeypatch):
             "--max_num_load_retries=0",
             "--cache_bytes=100000",
             "--model_root=root",
+            "--load_on_demand",
             # The others take 810 MiB at rest, and more in a swap. Then cold calls must wait.
             f"--max_loaded_bytes={(810 + 40) << 20}",
         )

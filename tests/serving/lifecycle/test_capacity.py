@@ -52,7 +52,7 @@ def test_only_the_version_that_crashed_a_shared_replica_moves_out(
     report = ReplicaReport(next(iter(hosts)), Address("next", "node", ""), **successor)
     world.controller.hear_replica(report, world.now)
     world.run()
-    assert sorted(len(host.specs) for host in hosts.values()) == sizes
+    assert sorted(len(host.specs) for host in world.controller.fleet.hosts.values()) == sizes
 
 
 @pytest.mark.parametrize(
