@@ -47,7 +47,7 @@ def test_mistakes_get_their_cure_at_once(exports, tmp_path):
         exports.path("affine", 1): "is a SavedModel, not a folder of versions. Move",
         tmp_path / "none": "Check the path",
         tmp_path / "model.keras": "tenserve publish",
-        tmp_path / "old.h5": ".export(",
+        tmp_path / "old.h5": "tenserve publish",
     }
     for path, cure in cures.items():
         result = tenserve("serve", *ports, f"--model_base_path={path}")
