@@ -3,7 +3,8 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from concurrent.futures import wait
 from dataclasses import replace
 
 from serving.core.record import Record
@@ -113,8 +114,8 @@ class Poller:
                 told = seen
             settling = any(each.changing or each.unsettled for each in listing.found.values())
             unfinished = listing.problem or any(found.problem for found in listing.found.values())
-            wait = None if self._once and not (settling or unfinished) else self.period
-            poked = self._wake.wait(min(self.period, 1.0) if settling else wait)
+            pause = None if self._once and not (settling or unfinished) else self.period
+            poked = self._wake.wait(min(self.period, 1.0) if settling else pause)
             if poked:
                 self._wake.clear()
 
@@ -125,6 +126,8 @@ class Pollers:
     def __init__(self, controller: Controller) -> None:
         self._controller, self._loop = controller, asyncio.get_running_loop()
         self._by_name: dict[str, Poller] = {}
+        # Awaited for a model under the root, so that settings written first apply to them.
+        self.before_new_files: Callable[[str], Awaitable[None]] = lambda _: asyncio.sleep(0)
 
     def update(self, stepped: set[str], now: float) -> None:
         controller, pollers = self._controller, self._by_name
@@ -149,11 +152,17 @@ class Pollers:
                 controller.hear_listing(name, poller.key[0], poller.scanner.failed(problem), None)
 
     def _told(self, poller: Poller, listing: Listing, record: Record | None) -> None:
-        def hear() -> None:
-            if self._by_name.get(poller.name) is poller:
-                self._controller.hear_listing(poller.name, poller.key[0], listing, record)
+        """Runs on the poller's thread, which waits, so that its listings arrive in order."""
+        heard = asyncio.run_coroutine_threadsafe(self._hear(poller, listing, record), self._loop)
+        wait([heard])
 
-        self._loop.call_soon_threadsafe(hear)
+    async def _hear(self, poller: Poller, listing: Listing, record: Record | None) -> None:
+        entry = self._controller.entries.get(poller.name)
+        before = entry.listing if entry and entry.from_root else Listing()
+        if before.folders and (before.folders, before.found) != (listing.folders, listing.found):
+            await self.before_new_files(poller.name)
+        if self._by_name.get(poller.name) is poller:
+            self._controller.hear_listing(poller.name, poller.key[0], listing, record)
 
     def listed_at(self) -> dict[str, float]:
         return {name: each.listed_at() for name, each in self._by_name.items()}

@@ -112,6 +112,10 @@ class Root:
         if not controller.catalog.root_is_read and not self.problem.startswith("Cannot"):
             controller.know(replace(controller.catalog, root_is_read=True))
 
+    async def reread(self, name: str) -> None:
+        if self._defaults is not None:
+            self._apply(name, await asyncio.to_thread(self._read, name))
+
     def _read(self, name: str) -> ModelConfig | ServingError:
         try:
             config = root.read_config(self._config, name, self._defaults or {}, platform=False)

@@ -41,6 +41,7 @@ class Watcher:
         self._reloads = Reloads(self._control)
         self._root = Root(controller)
         self._demand = Demand(self._control, self._root)
+        self._control.pollers.before_new_files = self._root.reread
         self._control.after_tick = self._demand.wake_parts
         self.admin = Admin(self._control, self._reloads, self._root, self._demand)
         self._stopping = False

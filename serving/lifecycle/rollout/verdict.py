@@ -154,9 +154,9 @@ def incompatibility(serving: bytes, candidate: bytes) -> str:
         if name not in new:
             return f"the signature {name} is gone"
         if added := set(new[name].inputs) - set(old[name].inputs) - set(new[name].defaults):
-            return f"{name} needs the new input {min(added)}"
+            return f"the signature {name} needs the new input {min(added)}"
         if dropped := set(old[name].defaults) - set(new[name].defaults):
-            return f"{name} has no default for {min(dropped)} any more"
+            return f"the signature {name} has no default for {min(dropped)} any more"
         if len(old[name].outputs) == 1 < len(new[name].outputs):
             return f"{name} has more than one output, which changes the form of REST replies"
         for side in ("inputs", "outputs"):

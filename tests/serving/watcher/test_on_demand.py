@@ -86,6 +86,22 @@ def test_each_folder_is_a_model_of_the_platform_that_its_files_tell(tmp_path, ex
         assert version_of(server, "m0") == 1
 
 
+def test_settings_written_before_a_version_apply_to_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("serving.watcher.root._REREAD_AT_ONCE", 0)  # As among very many models.
+    tables(root := tmp_path / "root", 1)
+    with InProcess(tmp_path, model_root=str(root)) as server:
+        ready(server)
+        (root / "m0/tenserve.yaml").write_text("rollout: {}")
+        write_table(root / "m0/2", 2)
+        states = until(
+            lambda: (
+                {each["state"] for each in server.admin("m0")["versions"] if each["version"] == 2}
+                & {"CANDIDATE", "AVAILABLE"}
+            )
+        )
+        assert (states, version_of(server, "m0")) == ({"CANDIDATE"}, 1)
+
+
 def test_a_root_on_s3(tmp_path, monkeypatch):
     tables(tmp_path / "local", 3)
     with stores.s3_server() as port:
