@@ -38,11 +38,11 @@ def read_config(
                 and child != root.SETTINGS_FILE
             ):
                 raise unusable(f"Rename {child} to {root.SETTINGS_FILE}.")
-        own = (
-            read_small_file(f"{base_path}/{root.SETTINGS_FILE}")
-            if root.SETTINGS_FILE in children
-            else b""
-        )
+        own = b""
+        if root.SETTINGS_FILE in children:
+            own = read_small_file(f"{base_path}/{root.SETTINGS_FILE}")
+            if not own:  # As in the middle of a save.
+                raise unusable(f"{root.SETTINGS_FILE} is empty. Delete it to use the defaults.")
         newest = sorted(version_folders(children).items(), reverse=True)[
             : _VERSIONS_LOOKED_AT * platform
         ]

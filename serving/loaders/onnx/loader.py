@@ -75,10 +75,12 @@ def external_files(data: bytes) -> dict[str, int]:
             raise unusable(
                 f"{MODEL_FILE} names the file {name[:200]!r}, which is outside its folder."
             )
-        size = int(
-            given.get("length") or math.prod(tensor.dims) * _BITS.get(tensor.data_type, 4) // 8
-        )
-        needed[name] = max(needed.get(name, 0), int(given.get("offset") or 0) + size)
+        size = math.prod(tensor.dims) * _BITS.get(tensor.data_type, 4) // 8
+        try:
+            end = int(given.get("offset") or 0) + int(given.get("length") or size)
+        except ValueError:
+            raise unusable(f"{MODEL_FILE} has an offset or length that is no number.") from None
+        needed[name] = max(needed.get(name, 0), end)
     return needed
 
 

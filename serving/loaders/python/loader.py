@@ -17,6 +17,8 @@ _MAX_USES, _MAX_SETTINGS_BYTES = 256, 1 << 20
 
 
 def read_uses(data: bytes) -> tuple[Use, ...]:
+    if not data:  # As after a failed copy. It would run with other parts than its author chose.
+        raise unusable("It is empty. Delete it if the model uses no others.")
     document = documents.from_yaml(documents.decode(data)) or {}
     if type(document) is not dict or [str(key).lower() for key in document] not in ([], ["uses"]):
         raise unusable("Its only key is `uses`.")

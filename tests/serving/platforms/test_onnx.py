@@ -25,9 +25,11 @@ def test_external_weights_are_checked_and_outlast_their_file(tmp_path):
     with (path / "w.bin").open("r+b") as file:
         file.write(bytes(400_000))
     assert set(run(servable, x=np.float32([1]), text=np.array([], object))["y"]) == {6}
+    model = (path / "model.onnx").read_bytes()
     for damage, cause in (
         (lambda: os.truncate(path / "w.bin", 9), "w.bin has 9 of its 400000 bytes"),
         ((path / "w.bin").unlink, "w.bin is missing"),
+        (lambda: (path / "model.onnx").write_bytes(model.replace(b"400000", b"40000j")), "number"),
     ):
         damage()
         with pytest.raises(ServingError, match=cause):

@@ -104,7 +104,7 @@ def test_uses_as_people_write_it(data):
 
 
 @pytest.mark.parametrize(
-    "data", [b"use: {a: 1}", b"uses: [a]", b"uses: {a: [1]}", b"uses: {a: 1, a: 2}"]
+    "data", [b"use: {a: 1}", b"uses: [a]", b"uses: {a: [1]}", b"uses: {a: 1, a: 2}", b""]
 )
 def test_unclear_uses_are_refused(data):
     with pytest.raises(ServingError):

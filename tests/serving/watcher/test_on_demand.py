@@ -71,6 +71,8 @@ def test_each_folder_is_a_model_of_the_platform_that_its_files_tell(tmp_path, ex
         }
         assert version_of(server, "m1") == 7
         until(lambda: "model.py needs --allow_python_models" in server.log())
+        (root / "m0/tenserve.yaml").write_text("")
+        server.wait_for_warning("m0", "tenserve.yaml is empty")
         (root / "m0/tenserve.yaml").write_text("replica: 2")
         server.wait_for_warning("m0", "Did you mean replicas?")
         assert version_of(server, "m0/labels/Own") == 1
