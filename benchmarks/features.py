@@ -43,6 +43,19 @@ async def main(clients):
 model.predict_blocking(x)
 print(asyncio.run(main(1)), asyncio.run(main(16)))
 """
+# What `context.predict` is compared with: the same call, made with gRPC's own library.
+BY_GRPC = """
+import functools, grpc, pathlib
+from serving.core.routes import ModelSpec
+from serving.protocol.tfs import grpc_client
+@functools.cache
+def stub():
+    channel = grpc.insecure_channel(pathlib.Path(%r).read_text())
+    return channel.unary_unary("/tensorflow.serving.PredictionService/Predict")
+def look_up(x):
+    request = grpc_client.request(ModelSpec("t"), "", {"keys": x.astype("i8")})
+    return grpc_client.outputs(stub()(request))[0]["values"]
+"""
 
 
 class Caller:
@@ -193,10 +206,12 @@ def platforms(root: Path, scratch: Path) -> None:
     write_table(scratch / "t/1", 1)
     write_python(scratch / "plain/1", code("return {'y': x}"))
     write_python(scratch / "hop/1", CALLS["blocking"], {"t": 1})
+    by_grpc = BY_GRPC % str(scratch / "address") + code("return {'y': look_up(x)}")
+    write_python(scratch / "grpc/1", by_grpc)
     write_python(scratch / "stream/1", code("yield from ({'y': x} for _ in range(5000))"))
     models = [
         {"name": n, "base_path": scratch / n, "model_platform": "python"}
-        for n in ("plain", "hop", "stream")
+        for n in ("plain", "hop", "grpc", "stream")
     ]
     table = {"base_path": scratch / "t", "model_platform": "lookup_table"}
     models += [
@@ -209,6 +224,7 @@ def platforms(root: Path, scratch: Path) -> None:
     )
     with _serving(scratch, models) as server:
         _ready(server)
+        (scratch / "address").write_text(f"127.0.0.1:{server.port}")
         call = Caller(server, scratch)
         for size in (10, 10_000):
             x = np.arange(size, dtype="f") % 100
@@ -216,6 +232,7 @@ def platforms(root: Path, scratch: Path) -> None:
             call.predict(f"Python, {size} floats", "plain", x=x)
             call.predict(f"A table, {size} keys", "t", keys=x.astype("i8"))
             call.predict(f"Python that calls that table, {size} keys", "hop", x=x)
+            call.predict(f"The same by a gRPC client, {size} keys", "grpc", x=x)
             call.predict(f"A table in 2 shards, {size} keys", "sharded", keys=x.astype("i8"))
         call.predict("examples/search", "search", text=["green rain boots"])
         started, body = (

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import msgspec
 
@@ -12,11 +13,10 @@ from serving.config.models import ModelConfig
 
 @dataclass(frozen=True)
 class Catalog:
-    configured: Mapping[str, ModelConfig] = field(
-        default_factory=dict
-    )  # Those that load on demand.
+    configured: Mapping[str, ModelConfig] = field(default_factory=dict)  # Those on demand.
     in_root: frozenset[str] = frozenset()
     root_is_read: bool = False
+    defaults: dict[str, Any] | None = None  # For the root's models, as last read.
 
     @cached_property
     def names(self) -> frozenset[str]:
@@ -26,10 +26,11 @@ class Catalog:
     def packed(self) -> bytes:
         """For the snapshot, which is taken far more often than this changes."""
         configs = [each.model_dump_json(exclude_unset=True) for each in self.configured.values()]
-        return zlib.compress(msgspec.msgpack.encode((configs, self.in_root, self.root_is_read)))
+        fields = configs, self.in_root, self.root_is_read, self.defaults
+        return zlib.compress(msgspec.msgpack.encode(fields))
 
     @classmethod
     def unpack(cls, packed: bytes) -> "Catalog":
-        configs, in_root, root_is_read = msgspec.msgpack.decode(zlib.decompress(packed))
+        configs, in_root, *others = msgspec.msgpack.decode(zlib.decompress(packed))
         parsed = map(ModelConfig.model_validate_json, configs)
-        return cls({each.name: each for each in parsed}, frozenset(in_root), root_is_read)
+        return cls({each.name: each for each in parsed}, frozenset(in_root), *others)

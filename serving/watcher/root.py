@@ -21,13 +21,17 @@ _REREAD_AT_ONCE, _READ_TOGETHER = 50, 16
 class Root:
     def __init__(self, controller: Controller) -> None:
         self._controller, self._config = controller, controller.settings.config
-        self._defaults: dict[str, Any] | None = None
+        self._has_read_defaults = False
         self._missing: frozenset[str] = frozenset()  # At the last listing.
         self._unread: set[str] = set(controller.catalog.in_root)
         self._rota: deque[str] = deque()
         self._reading: asyncio.Task[None] | None = None
         self.problem = ""
         self.problems: dict[str, str] = {}  # By model.
+
+    @property
+    def _defaults(self) -> dict[str, Any] | None:
+        return self._controller.catalog.defaults
 
     async def follow(self) -> None:
         config, controller = self._config, self._controller
@@ -72,17 +76,17 @@ class Root:
 
     async def _read_defaults(self) -> dict[str, Any]:
         """A config file that is damaged leaves them as they were. Its own poll reports that."""
-        if self._defaults is None or self._config.model_config_file_poll_wait_seconds:
+        if not self._has_read_defaults or self._config.model_config_file_poll_wait_seconds:
             try:
                 defaults = await asyncio.to_thread(read_defaults, self._config)
             except ServingError:
                 if self._defaults is None:
                     raise
             else:
-                self._unread |= (
-                    self._controller.catalog.in_root if defaults != self._defaults else set()
-                )
-                self._defaults = defaults
+                self._has_read_defaults, catalog = True, self._controller.catalog
+                if defaults != catalog.defaults:
+                    self._unread |= catalog.in_root
+                    self._controller.know(replace(catalog, defaults=defaults))
         assert self._defaults is not None
         return self._defaults
 
@@ -143,5 +147,5 @@ class Root:
                 controller.add(config, from_root=True)
 
     async def config(self, name: str) -> ModelConfig:
-        defaults = self._defaults if self._defaults is not None else await self._read_defaults()
-        return await asyncio.to_thread(root.read_config, self._config, name, defaults)
+        defaults = self._defaults if self._has_read_defaults else await self._read_defaults()
+        return await asyncio.to_thread(root.read_config, self._config, name, defaults or {})

@@ -82,9 +82,8 @@ class InProcess(Client):
             self.call(old.close())
         self.models, self.flags = models or self.models, self.flags | flags
         entries = [each | {"base_path": str(each["base_path"])} for each in self.models]
-        settings = read_settings(
-            ServerConfig.read(self.flags | {"models": entries}), digest(TOKEN.encode())
-        )
+        listed = {} if "model_config_file" in self.flags else {"models": entries}
+        settings = read_settings(ServerConfig.read(self.flags | listed), digest(TOKEN.encode()))
         self.call(start(takeover.start(settings, self, release)))
 
     async def _ask(self, method, *arguments, seconds=30):

@@ -104,6 +104,18 @@ def test_settings_written_before_a_version_apply_to_it(tmp_path, monkeypatch):
         assert (states, version_of(server, "m0")) == ({"CANDIDATE"}, 1)
 
 
+def test_defaults_outlast_a_restart_of_the_watcher_beside_a_damaged_config(tmp_path):
+    tables(tmp_path / "root", 2)
+    (file := tmp_path / "c.yaml").write_text("defaults: {version_labels: {usual: 1}}")
+    with on_demand(tmp_path, model_config_file=str(file)) as server:
+        ready(server)
+        assert version_of(server, "m0/labels/usual") == 1
+        until(lambda: b"m0" in server.snapshot)
+        file.write_text("defaults: {version_l")
+        server.start_watcher()
+        assert version_of(server, "m1/labels/usual") == 1
+
+
 def test_a_root_on_s3(tmp_path, monkeypatch):
     tables(tmp_path / "local", 3)
     with stores.s3_server() as port:
