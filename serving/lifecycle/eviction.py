@@ -32,25 +32,28 @@ def plan(residents: Sequence[Resident], budget: int, now: float) -> tuple[list[s
     waiting = sorted(
         (e for e in residents if not e.started), key=lambda e: e.usage.woken_at if e.usage else 0
     )
-    victims = (
-        _victims(residents, budget, now) if total + sum(e.size for e in waiting) > budget else []
-    )
+    is_full = total + sum(each.size for each in waiting) > budget
+    hot, cold = _victims(residents, budget, now) if is_full else ([], [])
     leaving, starting = list[str](), list[str]()
     slots = MAX_LOADING - sum(each.loading for each in residents if each.usage)
     for each in [None, *waiting[: max(slots, 0)]]:
         needed = each.size if each else 0
-        if each and total + needed - sum(victim.size for victim in victims) > budget:
+        if each and total + needed - sum(victim.size for victim in hot + cold) > budget:
             continue  # Nothing leaves for one that would not fit anyway.
-        while victims and total + needed > budget:
-            leaving.append((victim := victims.pop()).name)
+        while (hot or cold) and total + needed > budget:
+            leaving.append((victim := (cold or hot).pop()).name)
             total -= victim.size
-        starting += [each.name] if each else []
-        total += needed
+        if each:
+            starting.append(each.name)
+            total += needed
+            hot.clear()  # This one will soon be free to leave instead.
     return leaving, starting
 
 
-def _victims(residents: Sequence[Resident], budget: int, now: float) -> list[Resident]:
-    """The first to leave comes last."""
+def _victims(
+    residents: Sequence[Resident], budget: int, now: float
+) -> tuple[list[Resident], list[Resident]]:
+    """The hot ones and the cold ones that may leave. In each, the first to leave comes last."""
     used = [(each.usage, each) for each in residents if each.usage and each.started]
     hot, cold, room = list[Resident](), list[Resident](), budget * _HOT_SHARE
     for usage, each in sorted(used, key=lambda pair: pair[0].used_at, reverse=True):
@@ -66,4 +69,4 @@ def _victims(residents: Sequence[Resident], budget: int, now: float) -> list[Res
         each.loading or (not usage.calls and not each.stays and each not in cold)
         for usage, each in used
     )
-    return cold if soon else hot + cold
+    return [] if soon else hot, cold

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from serving.lifecycle import eviction
 from serving.storage import open_store
 from tests.serving.platforms.test_python import CALLS, code, said
 from tests.support import stores
@@ -187,6 +188,12 @@ def test_a_flood_of_cold_names_evicts_no_hot_stateful_pinned_or_used_model(tmp_p
 
         until(lambda: named_in_metrics() == loaded(server) & set(cold))
         assert set(server.watcher._control.pollers.listed_at()) == loaded(server)
+
+
+def test_cold_names_that_arrive_together_take_turns_and_evict_no_hot_model():
+    hot = eviction.Resident("hot", 8, eviction.Usage(0, 0, calls=2))
+    cold = [eviction.Resident(name, 1, eviction.Usage(9, 9), started=False) for name in "abcd"]
+    assert eviction.plan([hot, *cold], 10, now=9) == ([], ["a", "b"])
 
 
 def test_a_model_larger_than_the_budget_is_refused(tmp_path):
