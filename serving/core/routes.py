@@ -11,7 +11,7 @@ from serving.errors import Code, ServingError, invalid
 
 
 class ModelSpec(NamedTuple):
-    """What a call asks for."""
+    """What a call asks for. With neither a version nor a label, the default version."""
 
     name: str
     version: int | None = None

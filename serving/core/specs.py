@@ -1,9 +1,9 @@
 """A version's files, the settings that it is loaded with, and what a load finds."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from serving.core.calls import Batching
+from serving.core.routes import ModelSpec
 from serving.core.tensors import Rows
 from serving.errors import Code, redact
 
@@ -33,14 +33,6 @@ class LoadOptions:
         return self.shards > 1 and self.shard is None
 
 
-class Use(NamedTuple):
-    """A model that a version calls. With neither a version nor a label, its default one."""
-
-    name: str
-    version: int | None = None
-    label: str | None = None
-
-
 @dataclass(frozen=True)
 class Inspection:
     stateful: bool | None = False  # None leaves it to the loaded signatures.
@@ -49,7 +41,7 @@ class Inspection:
     used: frozenset[str] | None = field(default=None, compare=False)
     checksummed: frozenset[str] = frozenset()  # Files whose checksums another file holds.
     has_assets: bool = False  # It has files that would load even if they were cut short.
-    uses: tuple[Use, ...] = ()
+    uses: tuple[ModelSpec, ...] = ()  # The models that it calls.
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from serving.core.specs import Spec, Use
+from serving.core.routes import ModelSpec
+from serving.core.specs import Spec
 from serving.lifecycle import policy
 from serving.lifecycle.state import Model, Parts, Phase, Wait
 
@@ -44,7 +45,7 @@ def _path(start: str, goal: str, graph: Mapping[str, set[str]]) -> list[str]:
 
 
 def _wait(
-    name: str, uses: tuple[Use, ...], graph: Mapping[str, set[str]], find: Find
+    name: str, uses: tuple[ModelSpec, ...], graph: Mapping[str, set[str]], find: Find
 ) -> Wait | None:
     for use in uses:
         if cycle := _path(use.name, name, graph):
@@ -53,11 +54,11 @@ def _wait(
     return max(waits, key=lambda wait: wait.lasting, default=None)
 
 
-def _wait_for(use: Use, part: Model | None) -> Wait | None:
+def _wait_for(use: ModelSpec, part: Model | None) -> Wait | None:
     if not part:
         return Wait(f"It uses {use.name}, and there is no such model.", True)
     version = part.status.labels.get(use.label) if use.label else use.version
-    version = part.status.default if use == Use(use.name) else version
+    version = part.status.default if use == ModelSpec(use.name) else version
     if version is not None and version in part.serving and part.serving[version].announced:
         return None
     if use.label and part.record and use.label not in policy.label_targets(part):

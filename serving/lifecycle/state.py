@@ -11,8 +11,8 @@ from serving.config.server import ServerConfig
 from serving.core.evidence import Evidence
 from serving.core.record import Record
 from serving.core.reports import Stuck
-from serving.core.routes import Address
-from serving.core.specs import Info, Listing, LoadError, LoadOptions, Reservation, Spec, Use
+from serving.core.routes import Address, ModelSpec
+from serving.core.specs import Info, Listing, LoadError, LoadOptions, Reservation, Spec
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ class Parts:
     kept: Mapping[Any, str] = field(
         default_factory=dict
     )  # Its versions that a model uses, and which.
-    waits: Mapping[tuple[Use, ...], Wait | None] = field(default_factory=dict)
+    waits: Mapping[tuple[ModelSpec, ...], Wait | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -223,7 +223,7 @@ class Model:
             prefix = f"{config.name[:900]}/{version}-{files.hexdigest()[:8]}/shard"
             names = (f"{prefix}-{n + 1}-of-{options.shards}" for n in range(options.shards))
             traits, resources = (
-                replace(traits, uses=tuple(Use(n, version) for n in names)),
+                replace(traits, uses=tuple(ModelSpec(n, version) for n in names)),
                 Reservation(),
             )
         return Spec(

@@ -8,7 +8,6 @@ from typing import Any
 
 from serving.core.calls import Call, Fate, NotReplayed, Options, Reply
 from serving.core.routes import ModelSpec
-from serving.core.specs import Use
 from serving.core.tensors import Tensors
 from serving.errors import Code, ServingError
 from serving.protocol.tfs import codecs, grpc_client
@@ -32,13 +31,13 @@ class Models:
 
     name: str
     version: int
-    uses: tuple[Use, ...]
+    uses: tuple[ModelSpec, ...]
     send: Callable[[Call], Reply]
 
     def predict(
         self, caller: Caller, name: str, inputs: Mapping[str, Any], signature: str = ""
     ) -> Tensors:
-        spec = next((ModelSpec(*each) for each in self.uses if each.name == name), ModelSpec(name))
+        spec = next((each for each in self.uses if each.name == name), ModelSpec(name))
         options = Options(
             replay=caller.replay, chain=(*caller.chain, self.name), trace=caller.trace
         )

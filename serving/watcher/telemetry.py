@@ -175,19 +175,13 @@ def _events(models: Iterable[Model]) -> list[Numbers]:
     """What may page an operator. The times come from the record, so a restart keeps them."""
     texts = {
         "rollout_stage": "The candidate's: 0 is warm, 1 shadow, and any later a canary step.",
+        "rollout_stage_start_seconds": "When the candidate entered its stage.",
         "stuck_runs": "Runs that go on long after their callers have left.",
         "gpu_fallback": "1 if the version runs on the CPU although its node has a GPU.",
     }
-    stage, stuck, fallback = (
+    stage, since, stuck, fallback = (
         Numbers(f"tenserve_{k}", text, "model_name", "version", gauge=True)
         for k, text in texts.items()
-    )
-    since = Numbers(
-        "tenserve_rollout_stage_start_seconds",
-        "When the candidate entered its stage.",
-        "model_name",
-        "version",
-        gauge=True,
     )
     count = Numbers(
         "tenserve_rollout_events_total", "Those in the model's history.", "model_name", "event"

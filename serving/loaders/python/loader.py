@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from serving.config import documents
-from serving.core.specs import Use
+from serving.core.routes import ModelSpec
 from serving.errors import ServingError, unusable
 from serving.loaders.base import Inspection, LoadOptions, Servable
 from serving.loaders.python.servable import PythonServable
@@ -16,7 +16,7 @@ MODEL_FILE, SETTINGS_FILE = "model.py", "model.yaml"
 _MAX_USES, _MAX_SETTINGS_BYTES = 256, 1 << 20
 
 
-def read_uses(data: bytes) -> tuple[Use, ...]:
+def read_uses(data: bytes) -> tuple[ModelSpec, ...]:
     if not data:  # As after a failed copy. It would run with other parts than its author chose.
         raise unusable("It is empty. Delete it if the model uses no others.")
     document = documents.from_yaml(documents.decode(data)) or {}
@@ -30,13 +30,13 @@ def read_uses(data: bytes) -> tuple[Use, ...]:
     return tuple(_use(str(name), value) for name, value in uses.items())
 
 
-def _use(name: str, value: Any) -> Use:
+def _use(name: str, value: Any) -> ModelSpec:
     if value is None:
-        return Use(name)
+        return ModelSpec(name)
     if type(value) is not str or not value:
         raise unusable(f"`uses` must give {name[:200]} a version or a label, or nothing.")
     is_number = value.isascii() and value.isdecimal() and len(value) < 19
-    return Use(name, int(value)) if is_number else Use(name, None, value)
+    return ModelSpec(name, int(value)) if is_number else ModelSpec(name, None, value)
 
 
 class PythonLoader:

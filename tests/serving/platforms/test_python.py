@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from serving.core.specs import Use
+from serving.core.routes import ModelSpec
 from serving.errors import ServingError
 from serving.loaders.python.loader import read_uses
 from tests.support.inprocess import InProcess
@@ -100,7 +100,7 @@ def test_only_a_row_wise_one_is_batched(declares, tmp_path):
     ],
 )
 def test_uses_as_people_write_it(data):
-    assert read_uses(data) == (Use("a", 7), Use("b", None, "stable"), Use("c"))
+    assert read_uses(data) == (ModelSpec("a", 7), ModelSpec("b", None, "stable"), ModelSpec("c"))
 
 
 @pytest.mark.parametrize(
