@@ -2,46 +2,15 @@
 
 import pytest
 import yaml
-from kubernetes_validate import validate
+from pydantic import ValidationError
 
 from serving.config.server import ServerConfig
+from tests.support.kuberay import RayService
 from tests.support.server import REPOSITORY, tenserve
-
-# The fields that KubeRay 1.6 and 1.7 both define for a RayService, at least for the example.
-# `...` is a part that Kubernetes itself defines.
-GROUP = {"rayStartParams": dict, "template": ...}
-RAY_SERVICE = {
-    "serveConfigV2": str,
-    "rayClusterConfig": {
-        "rayVersion": str,
-        "authOptions": {"mode": str, "secretName": str},
-        "enableInTreeAutoscaling": bool,
-        "headGroupSpec": GROUP | {"headService": ..., "serviceType": str},
-        "workerGroupSpecs": [GROUP | {"groupName": str, "minReplicas": int, "maxReplicas": int}],
-    },
-}
 
 
 def read(name):
     return yaml.safe_load((REPOSITORY / name).read_text())
-
-
-def check(value, schema, key=""):
-    if schema is ...:
-        kind = "Service" if key == "headService" else "Pod"
-        validate(
-            {"apiVersion": "v1", "kind": kind, "metadata": {"name": "a"}} | value,
-            "1.34",
-            strict=True,
-        )
-    elif isinstance(schema, dict):
-        for name, each in value.items():
-            check(each, schema[name], name)
-    elif isinstance(schema, list):
-        for each in value:
-            check(each, schema[0])
-    else:
-        assert type(value) is schema, key
 
 
 @pytest.mark.parametrize("name", ["cluster.yaml", "examples/own-machines.yaml"])
@@ -57,8 +26,8 @@ def test_cluster_files_fit_rays_schema(name):
 def test_the_kuberay_example_can_start_turn_ready_and_be_upgraded():
     from ray.serve.schema import ServeDeploySchema
 
-    spec = read("examples/kuberay.yaml")["spec"]
-    check(spec, RAY_SERVICE)
+    RayService.model_validate(manifest := read("examples/kuberay.yaml"))
+    spec = manifest["spec"]
     cluster = spec["rayClusterConfig"]
     (app,) = ServeDeploySchema.model_validate(yaml.safe_load(spec["serveConfigV2"])).applications
     config, service = ServerConfig.read(app.args), cluster["headGroupSpec"]["headService"]["spec"]
@@ -66,6 +35,24 @@ def test_the_kuberay_example_can_start_turn_ready_and_be_upgraded():
     assert {each["port"] for each in service["ports"]} == {config.port, config.rest_api_port}
     for group in cluster["workerGroupSpecs"]:
         assert "httpGet" in group["template"]["spec"]["containers"][0]["readinessProbe"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("ray.io/v1", "ray.io/v2"),
+        ("authOptions", "auth"),
+        ("mode: token", "mode: Token"),
+        ("        minReplicas: 0\n", ""),
+        ("maxReplicas: 4", 'maxReplicas: "4"'),
+        ("readinessProbe", "readyProbe"),
+        ("port: 8500", "port: grpc"),
+    ],
+)
+def test_the_kuberay_schema_refuses_mistakes(old, new):
+    text = (REPOSITORY / "examples/kuberay.yaml").read_text()
+    with pytest.raises(ValidationError):
+        RayService.model_validate(yaml.safe_load(text.replace(old, new)))
 
 
 def test_check_reads_a_serve_config(tmp_path):
