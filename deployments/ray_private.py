@@ -22,7 +22,6 @@ _NAMES = {
     "ray._private.node:Node.start_api_server": (),
     "ray._private.node:Node.start_log_monitor": (),
     "ray._private.node:Node.start_monitor": (),
-    "ray._private.worker:_global_node": (),
     "ray._private.worker:global_worker.original_visible_accelerator_ids": (),
     "ray.actor:_ActorClassMethodMetadata._cache": (),
     "ray.experimental.internal_kv:_internal_kv_del": ("del_by_prefix", "namespace"),
@@ -105,11 +104,6 @@ def init_without_helpers(**options: Any) -> None:
     for helper in ("start_api_server", "start_monitor", "start_log_monitor"):
         setattr(node.Node, helper, lambda *_, **__: None)
     ray.init(**options)
-
-
-def core_is_alive() -> bool:
-    processes = worker._global_node.all_processes
-    return all(processes[kind][0].process.poll() is None for kind in ("raylet", "gcs_server"))
 
 
 def controller_pid() -> int:

@@ -37,6 +37,7 @@ def test_one_module_imports_the_http_server():
             "deployments.cli.main, deployments.cli.files, deployments.cli.serve",
             {"tensorflow", "ray"},
         ),
+        ("deployments.cli.monitor", {"ray", "numpy", "pydantic"}),
         ("deployments.cli.main, deployments.cli.admin", {"tensorflow", "ray", "numpy", "pydantic"}),
     ],
 )

@@ -3,12 +3,10 @@
 import os
 import secrets
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from deployments.environment import ALL_CPUS, RUN_FOLDER, WORKER_SETTINGS
 
-_MAX_LOG_FILES, _MAX_LOG_BYTES = 200, 100 << 20
 _REQUIRED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Puts Ray's ports on loopback.
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -16,7 +14,6 @@ _REQUIRED = {
     **WORKER_SETTINGS,
 }
 _DEFAULTS = {
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
     "RAY_raylet_report_resources_period_milliseconds": "500",
     "RAY_enable_ray_event": "0",
     "RAY_enable_worker_prestart": "0",
@@ -55,19 +52,3 @@ def prepare_environment(folder: Path, own_ray: bool) -> None:
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
         }
         os.environ.update(_DEFAULTS | dict(os.environ) | _REQUIRED | private)
-
-
-def trim_logs(folder: Path) -> None:
-    """Each replica that ever ran leaves files. The oldest go."""
-    with suppress(OSError):
-        paths = (path for path in folder.glob("session_latest/logs/**/*") if path.is_file())
-        newest_first = sorted(
-            ((p.stat().st_mtime, p.stat().st_size, p) for p in paths), reverse=True
-        )
-        room = _MAX_LOG_BYTES
-        for count, (_, size, path) in enumerate(newest_first):
-            if (room := room - size) < 0 or count >= _MAX_LOG_FILES:
-                os.truncate(path, 0)  # It may still be open.
-                path.unlink()
-        if (folder / "ray.log").stat().st_size > _MAX_LOG_BYTES // 10:
-            os.truncate(folder / "ray.log", 0)

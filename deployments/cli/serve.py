@@ -6,25 +6,25 @@ import secrets
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from deployments import environment
-from deployments.cli import embedded
+from deployments.cli import embedded, monitor
+from deployments.cli.follow import Following
 from deployments.cli.preflight import check_models, check_tls
-from deployments.cli.supervise import Parent, supervise
+from deployments.cli.supervise import Child, supervise
 from serving import logs
 from serving.config.server import ServerConfig
-from serving.config.settings import Listener, digest, read_settings
-from serving.errors import CANNOT_START, ServingError, describe
+from serving.config.settings import Listener, Settings, digest, read_settings
 from serving.gateway.net import listeners
 from serving.logs import logger
 
 
 def serve(config: ServerConfig, patient: bool, warnings: list[str]) -> int:
     """`patient`: wait for a base path that is missing, as TensorFlow Serving does."""
-    logs.configure(config.log_format, os.fdopen(os.dup(sys.stderr.fileno()), "w"))
+    log = os.dup(sys.stderr.fileno())
+    logs.configure(config.log_format, os.fdopen(log, "w"))
     for warning in warnings:
         logger.warning("%s", warning)
     reserved = [] if config.ray_address else listeners.reserve(Listener.of(config))
@@ -36,7 +36,7 @@ def serve(config: ServerConfig, patient: bool, warnings: list[str]) -> int:
         path = environment.token_file(config.rest_api_port)
         if token := _new_token(path):
             leftovers.append(path)
-    code = supervise(partial(_run, config, patient, folder, token), leftovers)
+    code = supervise(partial(_run, config, patient, folder, token, log), leftovers)
     for each in reserved:
         each.close()
     return code
@@ -56,36 +56,48 @@ def _new_token(path: Path) -> str:
 
 
 def _run(
-    config: ServerConfig,
-    patient: bool,
-    folder: Path,
-    token: str,
-    parent: Parent,
-    end: Callable[..., None],
+    config: ServerConfig, patient: bool, folder: Path, token: str, log: int, child: Child
 ) -> None:
-    started, stop = threading.Event(), threading.Event()
+    deployed = threading.Event()
 
-    def obey() -> None:
-        if parent.wait() and started.is_set():
-            stop.set()
-            threading.Timer(config.shutdown_timeout_seconds + 30, end, [0]).start()
-            parent.wait()  # A second signal does not wait for calls.
-        end(0)
+    def end_at_once() -> None:
+        child.wait()
+        if not deployed.is_set():
+            child.end(0)
 
-    threading.Thread(target=obey, daemon=True).start()
-    try:
-        # Here, and not before the fork, because reading a URL starts threads.
-        settings = read_settings(config)
-        check_tls(settings.secrets)
-        check_models(settings, patient)
-        logger.info("Joining Ray" if config.ray_address else "Starting Ray")
-        embedded.prepare_environment(folder, not config.ray_address)
-        from deployments.cli import running  # Imports Ray, which reads the environment.
+    threading.Thread(target=end_at_once, daemon=True).start()
+    # Here, and not before the fork, because reading a URL starts threads.
+    settings = read_settings(config)
+    check_tls(settings.secrets)
+    check_models(settings, patient)
+    logger.info("Joining Ray" if config.ray_address else "Starting Ray")
+    embedded.prepare_environment(folder, not config.ray_address)
+    from deployments.cli import running  # Imports Ray, which reads the environment.
 
-        running.run(settings, folder, digest(token.encode()) if token else b"", started, stop, end)
-        logger.info("Stopped")
-    except ServingError as error:
-        end(CANNOT_START, error.message)
-    except Exception as error:
-        end(CANNOT_START, describe(error))
-    end(0)
+    token_digest = digest(token.encode()) if token else b""
+    following = Following(
+        _announcement(settings), config.wait_for_models, config.shutdown_timeout_seconds + 30
+    )
+    if config.ray_address:
+        return running.run_on_cluster(config, token_digest, following, child, deployed)
+    running.start_on_own_ray(config, folder, token_digest)
+    socket = environment.watcher_socket()
+    monitor.become(monitor.Handover(child, following, folder, socket, log, config.log_format))
+
+
+def _announcement(settings: Settings) -> list[str]:
+    config, secrets, lines = settings.config, settings.secrets, []
+    host = f"[{config.host}]" if ":" in config.host else config.host
+    if config.rest_api_port:
+        root = f"http{'s' * bool(secrets.rest_tls)}://{host}:{config.rest_api_port}"
+        lines.append(f"REST at {root}/v1/models/NAME, and a status page at {root}/ui")
+    if config.port:
+        lines.append(f"gRPC at {host}:{config.port}{' with TLS' * bool(secrets.grpc_tls)}")
+    if config.grpc_socket_path:
+        lines.append(f"gRPC at unix:{config.grpc_socket_path}")
+    if config.wait_for_models:  # Launchers wait for these words of TensorFlow Serving's.
+        lines.append(f"Running gRPC ModelServer at {host}:{config.port} ...")
+        if config.rest_api_port:
+            lines.append(f"Exporting HTTP/REST API at:localhost:{config.rest_api_port} ...")
+        lines.append("Entering the event loop ...")
+    return lines

@@ -7,23 +7,17 @@ is never renamed, and a new one has a default.
 import os
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from serving.core.evidence import Evidence, Tally
+from serving.core.progress import Line
 from serving.core.routes import Address, Changes, Table
 from serving.core.specs import Info, LoadError, Spec
 
 T = TypeVar("T")
 SIBLING = "_and_"  # Between the name of a node's first gateway and the number of a further one.
-
-
-@dataclass(frozen=True)
-class Line:
-    level: int
-    text: str
-    fields: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

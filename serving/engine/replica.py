@@ -19,7 +19,8 @@ import psutil
 
 from serving import memory, pressure
 from serving.core.calls import Call, Fate, Message, Reply, Turn
-from serving.core.reports import Assignment, Line, Orders, ReplicaReport, pack, unpack
+from serving.core.progress import Line
+from serving.core.reports import Assignment, Orders, ReplicaReport, pack, unpack
 from serving.core.routes import Address
 from serving.core.specs import LoadError, Spec
 from serving.engine import loading

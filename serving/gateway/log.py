@@ -7,7 +7,7 @@ import uuid
 from time import monotonic
 
 from serving.core.calls import Reply
-from serving.core.reports import Line
+from serving.core.progress import Line
 from serving.errors import Code, ServingError
 from serving.gateway.net.exchange import Exchange
 

@@ -4,8 +4,8 @@ import logging
 from collections import Counter
 from dataclasses import dataclass, field
 
+from serving.core.progress import Line
 from serving.core.record import Event
-from serving.core.reports import Line
 from serving.core.specs import Spec
 
 # Each version that is ever loaded would otherwise keep its series.

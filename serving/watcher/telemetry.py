@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from serving.core.evidence import Tally, quantile
+from serving.core.progress import Line
 from serving.core.record import Record
-from serving.core.reports import Line, News
+from serving.core.reports import News
 from serving.lifecycle.controller import Controller
 from serving.lifecycle.state import Model
 from serving.logs import Forward, logger

@@ -5,11 +5,10 @@ import logging
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
-from typing import NamedTuple
 
 from serving.config import model_file
-from serving.core.reports import GatewayReport, Line, ReplicaReport, Update, pack, unpack
+from serving.core.progress import Line, Progress
+from serving.core.reports import GatewayReport, ReplicaReport, Update, pack, unpack
 from serving.lifecycle.controller import Controller
 from serving.lifecycle.snapshot import Origin
 from serving.logs import logger
@@ -23,13 +22,6 @@ from serving.watcher.reloads import Reloads
 from serving.watcher.root import Root
 
 _ORDERS_SECONDS = 5.0
-
-
-class Progress(NamedTuple):
-    lines: list[Line]
-    gateway: GatewayReport | None  # The head's.
-    waiting: list[str]  # Models that have no version yet.
-    saved: bool  # Every verdict is stored.
 
 
 class Watcher:
@@ -145,7 +137,13 @@ class Watcher:
         controller = self._controller
         heard = controller.fleet.gateways.get(self.head_gateway())
         waiting = [] if controller.table.ready else controller.waiting_for()
-        report = heard and heard[1]
-        if report and any(each.listening for _, each in controller.fleet.gateways.values()):
-            report = replace(report, stopped=False)  # Another is still finishing its calls.
-        return Progress(self._log.take(), report, waiting, self._control.records.is_saved())
+        # Any gateway that listens may still be finishing its calls.
+        busy = any(each.listening for _, each in controller.fleet.gateways.values())
+        finished = not heard or (heard[1].stopped and not busy)
+        return Progress(
+            lines=self._log.take(),
+            waiting=waiting,
+            listening=bool(heard and heard[1].listening),
+            problem=heard[1].problem if heard else "",
+            stopped=self._stopping and finished and self._control.records.is_saved(),
+        )

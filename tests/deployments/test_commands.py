@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import numpy as np
 import pytest
 
-from deployments.cli.embedded import trim_logs
 from deployments.cli.main import _serve
+from deployments.cli.monitor import trim_logs
 from deployments.cli.serve import _new_token
 from deployments.environment import token_file
 from serving.config import model_file
