@@ -67,7 +67,7 @@ class Model:
         try:
             async with asyncio.timeout(timeout + 1):
                 if self._gateway is None:
-                    name = await worker.WatcherClient(self._app)("head_gateway")
+                    name = await worker.watcher_client(self._app)("head_gateway")
                     self._gateway = worker.connect(worker.GATEWAY, name)
                 answer: bytes | ServingError = await self._gateway.predict.remote(request, timeout)
         except (RayError, RayServeException, ServingError, TimeoutError) as error:

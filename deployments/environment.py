@@ -46,11 +46,6 @@ def gateway_sockets(app: str, node: str) -> Path:
     return node_folder() / hashlib.sha256(f"{app} {node}".encode()).hexdigest()[:12]
 
 
-def watcher_socket() -> Path:
-    """Only where tenserve started its own Ray. No other user can reach its folder."""
-    return Path(os.environ[RUN_FOLDER], "watcher.sock")
-
-
 def token_file(rest_port: int) -> Path:
     return user_folder() / f"admin-token-{rest_port}"
 

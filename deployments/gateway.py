@@ -29,7 +29,7 @@ class Gateway:
             node if listener.local_lane else None, partial(HandleHost, self._feeds)
         )
         offers = gateway_sockets(watcher_app, node)
-        watcher = worker.WatcherClient(watcher_app)
+        watcher = worker.watcher_client(watcher_app)
         self._gateway = gateway.Gateway(name, listener, transports, watcher, offers, on_head)
         memory.keep_buffers()
         gc.freeze()

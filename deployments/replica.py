@@ -32,7 +32,7 @@ class Replica:
         gpus = choose_gpus(given, folder / f"gpus-{node[:8]}")
         cpus, threads = round(given.cpus) or machine.cpus(), ThreadPoolExecutor(512)
         address = Address(name, node, str(folder / f"{name}.sock"), cpus, os.getpid(), gpus)
-        watcher = worker.WatcherClient(watcher_app)
+        watcher = worker.watcher_client(watcher_app)
         self._replica = replica.Replica(
             given,
             address,

@@ -3,15 +3,13 @@
 import asyncio
 import inspect
 import os
-import pickle
-from contextlib import closing, suppress
 from typing import Any
 
 from ray import serve
 
-from deployments import worker
+from deployments import watcher_calls, worker
 from deployments.children import Children
-from deployments.environment import RUN_FOLDER, release, watcher_socket
+from deployments.environment import RUN_FOLDER, node_folder, release
 from serving.config.server import ServerConfig
 from serving.config.settings import read_settings
 from serving.errors import ServingError
@@ -40,15 +38,7 @@ class Watcher:
         self._watcher = watcher.Watcher(*state, self._children, notes)
         await self._watcher.started()  # Or Serve would, for a moment, show every app as running.
         if RUN_FOLDER in os.environ:
-            self._server = await asyncio.start_unix_server(self._answer_monitor, watcher_socket())
-
-    async def _answer_monitor(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
-        """Like `ask`, for `deployments.cli.monitor`, which has no connection to Ray."""
-        with closing(writer), suppress(OSError, EOFError):
-            answer = await self.ask(*pickle.loads(await reader.read()))
-            writer.write(pickle.dumps(answer))
+            self._server = await watcher_calls.listen(node_folder(), self.ask)
 
     async def ask(self, method: str, *arguments: Any) -> Any:
         """Call a method of `serving.watcher`. An error is returned, or Ray would wrap it."""

@@ -1,18 +1,18 @@
 """What the watcher, gateways and replicas share as Serve deployments."""
 
-import asyncio
 import io
 import logging
 import os
 import sys
+from functools import partial
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
 from deployments import ray_private
-from deployments.environment import RUN_FOLDER, server_cpus
+from deployments.environment import RUN_FOLDER, node_folder, server_cpus
+from deployments.watcher_calls import WatcherClient, by_socket
 from serving import logs, priority
-from serving.errors import Code, ServingError
 
 WATCHER, GATEWAY, REPLICA = "Watcher", "Gateway", "Replica"
 OPTIONS: dict[str, Any] = {
@@ -52,18 +52,7 @@ def connect(deployment: str, app: str) -> DeploymentHandle[Any]:
     return ray_private.unchecked_handle(deployment, app)
 
 
-class WatcherClient:
-    """Calls a method of an app's watcher, by its name. Raises only ServingError."""
-
-    def __init__(self, app: str) -> None:
-        self._ask = connect(WATCHER, app).options(method_name="ask")
-
-    async def __call__(self, method: str, *arguments: Any, seconds: float = 30) -> Any:
-        try:
-            answer = await asyncio.wait_for(self._ask.remote(method, *arguments), seconds)
-        except Exception as error:
-            text = "The watcher is away. Try again shortly."
-            raise ServingError(Code.UNAVAILABLE, text) from error
-        if isinstance(answer, ServingError):
-            raise answer
-        return answer
+def watcher_client(app: str) -> WatcherClient:
+    if RUN_FOLDER in os.environ:
+        return WatcherClient(partial(by_socket, node_folder()))
+    return WatcherClient(connect(WATCHER, app).options(method_name="ask").remote)

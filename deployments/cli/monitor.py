@@ -9,18 +9,20 @@ import pickle
 import sys
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import psutil
 
 from deployments.cli.follow import Following, follow, stop_when_asked
 from deployments.cli.supervise import Child
+from deployments.watcher_calls import WatcherClient, by_socket
 from serving import logs
 from serving.core.progress import Progress
+from serving.errors import ServingError
 
 _TRIM_SECONDS = 30.0
 _MAX_LOG_FILES, _MAX_LOG_BYTES = 200, 100 << 20
@@ -31,7 +33,6 @@ class Handover:
     child: Child
     following: Following
     folder: Path  # Ray's.
-    watcher_socket: Path
     log: int  # The descriptor of the user's standard error.
     log_format: str
 
@@ -76,30 +77,26 @@ def _end_with_ray(child: Child) -> None:
     child.end(1)
 
 
-async def _ask(path: Path, method: str, *arguments: Any) -> Progress:
-    """Call the watcher. There is no news while it is starting again."""
-    with suppress(OSError, EOFError, pickle.UnpicklingError):
-        async with asyncio.timeout(5):
-            reader, writer = await asyncio.open_unix_connection(path)
-            with closing(writer):
-                writer.write(pickle.dumps((method, *arguments)))
-                writer.write_eof()
-                return pickle.loads(await reader.read()) or Progress()
-    await asyncio.sleep(0.1)
-    return Progress()
-
-
-async def _pass_on(stop: threading.Event, path: Path) -> None:
-    await asyncio.to_thread(stop.wait)
-    while True:  # A watcher that has started again must be told again.
-        await _ask(path, "stop")
-        await asyncio.sleep(1)
-
-
 async def _follow(handover: Handover) -> None:
     stop = stop_when_asked(handover.child, handover.following.stop_seconds)
-    passing_on = asyncio.create_task(_pass_on(stop, handover.watcher_socket))
-    await follow(handover.following, partial(_ask, handover.watcher_socket, "progress"))
+    watcher = WatcherClient(partial(by_socket, handover.folder))
+
+    async def ask(announced: bool) -> Progress:
+        try:
+            progress: Progress = await watcher("progress", announced, seconds=5)
+        except ServingError:  # It is starting again.
+            return await asyncio.sleep(0.1, Progress())
+        return progress
+
+    async def pass_on_stop() -> None:
+        await asyncio.to_thread(stop.wait)
+        while True:  # A watcher that has started again must be told again.
+            with suppress(ServingError):
+                await watcher("stop", seconds=5)
+            await asyncio.sleep(1)
+
+    passing_on = asyncio.create_task(pass_on_stop())
+    await follow(handover.following, ask)
     passing_on.cancel()
 
 

@@ -8,11 +8,10 @@ from pathlib import Path
 import ray
 from ray import serve
 
-from deployments import ray_private, worker
+from deployments import ray_private, watcher_calls, worker
 from deployments.app import application
 from deployments.cli.follow import Following, follow, stop_when_asked
 from deployments.cli.supervise import Child
-from deployments.environment import watcher_socket
 from serving.config.server import ServerConfig
 from serving.core.progress import Progress
 from serving.errors import ServingError, unusable
@@ -31,7 +30,7 @@ def start_on_own_ray(config: ServerConfig, folder: Path, token_digest: bytes) ->
         _temp_dir=str(folder),
     )
     _deploy(config, token_digest)
-    while not watcher_socket().exists():
+    while not (folder / watcher_calls.SOCKET).exists():
         _check_deployed()
         time.sleep(0.3)
 
@@ -58,7 +57,7 @@ def run_on_cluster(
 
 
 async def _follow_until(following: Following, stop: threading.Event) -> None:
-    watcher = worker.WatcherClient(APP)
+    watcher = worker.watcher_client(APP)
 
     async def ask(announced: bool) -> Progress:
         try:

@@ -81,8 +81,7 @@ def _run(
     if config.ray_address:
         return running.run_on_cluster(config, token_digest, following, child, deployed)
     running.start_on_own_ray(config, folder, token_digest)
-    socket = environment.watcher_socket()
-    monitor.become(monitor.Handover(child, following, folder, socket, log, config.log_format))
+    monitor.become(monitor.Handover(child, following, folder, log, config.log_format))
 
 
 def _announcement(settings: Settings) -> list[str]:
