@@ -22,6 +22,7 @@ from serving.protocol.wire import Buffer
 PREDICT = "tensorflow/serving/predict"
 # Parsing more than this, only to choose between two errors, would hold up other calls.
 _MAX_SYNTAX_CHECK = 1 << 20
+_FEW_VALUES = 64  # In a reply. For more, cutting one text into rows costs more than it saves.
 
 
 class _RestRequest(Request, gc=False):
@@ -66,11 +67,16 @@ class RestPredict(_Rest):
         return _RestRequest([_checked(self.served, run)], by_row=by_row)
 
     def decode_together(self, bodies: list[Any]) -> tuple[Request, list[int]] | None:
-        found = self._decoder.decode_rows(bodies)
+        found = self._decoder.decode_together(bodies)
         return found and (_RestRequest([_checked(self.served, found[0])], by_row=True), found[1])
 
     def encode(self, request: Any, results: list[Tensors]) -> bytes:
         return rest_predict.encode(results[0], request.by_row)
+
+    def encode_apart(self, request: Request, outputs: Tensors, sizes: list[int]) -> list[bytes]:
+        if sum(each.size for each in outputs.values()) > _FEW_VALUES * len(sizes):
+            return super().encode_apart(request, outputs, sizes)
+        return rest_predict.encode_apart(outputs, sizes)
 
 
 class GrpcPredict(_Grpc):

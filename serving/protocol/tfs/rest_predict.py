@@ -1,11 +1,14 @@
 """Predict over REST, in the row and the columnar format."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cache
+from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import orjson
 
+from serving.core.calls import LARGE_BODY
 from serving.core.tensors import DEFAULT_SIGNATURE, Run, Signature, Tensors
 from serving.errors import Code, ServingError, invalid
 from serving.protocol import json_document, json_tensor, wire
@@ -27,7 +30,7 @@ class Decoder:
 
     def __init__(self, signatures: Signatures, max_bytes: int = 1 << 30) -> None:
         self._signatures, self._max_bytes = signatures, max_bytes
-        self._reader_for = cache(lambda name: rest_rows.reader(name, signatures[name]))
+        self._reader_for = cache(lambda name, bare: rest_rows.reader(name, signatures[name], bare))
         self._reader: rest_rows.Reader | None = None
 
     def decode(self, body: wire.Buffer) -> tuple[Run, bool]:
@@ -36,7 +39,9 @@ class Decoder:
             return found[0], True
         document = json_document.parse_tensors(body, self._max_bytes)
         run, by_row = _read(document, self._signatures)
-        self._reader = self._reader_for(run[0]) if by_row and _has_objects(document) else None
+        first = by_row and type(rows := document["instances"]) is list and rows[0]
+        bare = json_tensor.is_b64(first)
+        self._reader = self._reader_for(run[0], bare) if bare or _is_flat(first) else None
         return run, by_row
 
     def decode_rows(self, bodies: list[Any]) -> tuple[Run, list[int]] | None:
@@ -45,12 +50,23 @@ class Decoder:
             return None
         return reader.decode(bodies)
 
+    def decode_together(self, bodies: list[Any]) -> tuple[Run, list[int]] | None:
+        """Calls in the row format as one run, with each call's rows. Raises if they are unalike."""
+        if self._reader or max(map(len, bodies)) > LARGE_BODY:
+            return self.decode_rows(bodies)
+        runs, by_row = zip(*map(self.decode, bodies), strict=True)
+        name, first, outputs = runs[0]
+        if not all(by_row) or len(first) != 1 or any(run[0] != name for run in runs):
+            return None
+        (key,) = first
+        tensors = [run[1][key] for run in runs]
+        if not all(each.size for each in tensors):
+            return None
+        return (name, {key: np.concatenate(tensors)}, outputs), list(map(len, tensors))
 
-def _has_objects(document: dict[str, Any]) -> bool:
-    rows = document["instances"]
-    if type(rows) is not list or type(rows[0]) is not dict or json_tensor.is_b64(rows[0]):
-        return False
-    return {Block, Span, dict}.isdisjoint(map(type, rows[0].values()))
+
+def _is_flat(row: Any) -> bool:
+    return type(row) is dict and {Block, Span, dict}.isdisjoint(map(type, row.values()))
 
 
 def _read(document: dict[str, Any], signatures: Signatures) -> tuple[Run, bool]:
@@ -126,12 +142,27 @@ def encode(outputs: Tensors, by_row: bool) -> bytes:
         if len(outputs) == 1:
             text = json_tensor.encode(tensor, name)
             return (b'{"predictions":%b}' if by_row else b'{"outputs":%b}') % text
-    members = b",".join(orjson.dumps(name).replace(b"%", b"%%") + b":%b" for name in outputs)
-    if not by_row:
-        values = tuple(json_tensor.encode(tensor, name) for name, tensor in outputs.items())
-        return b'{"outputs":{%b}}' % (members % values)
+    if by_row:
+        return b'{"predictions":[%b]}' % b",".join(_encode_rows(outputs))
+    values = tuple(json_tensor.encode(tensor, name) for name, tensor in outputs.items())
+    return b'{"outputs":%b}' % (_template(outputs) % values)
+
+
+def encode_apart(outputs: Tensors, sizes: list[int]) -> list[bytes]:
+    """A reply in the row format for each of `sizes` rows, in order."""
+    rows, ranges = _encode_rows(outputs), pairwise(accumulate(sizes, initial=0))
+    return [b'{"predictions":[%b]}' % b",".join(rows[start:end]) for start, end in ranges]
+
+
+def _encode_rows(outputs: Tensors) -> list[bytes]:
     if len(set(map(len, outputs.values()))) > 1:
         raise invalid('The outputs differ in their number of rows. Send "inputs".')
     columns = [json_tensor.encode_rows(tensor, name) for name, tensor in outputs.items()]
-    rows = map((b"{%b}" % members).__mod__, zip(*columns, strict=True))
-    return b'{"predictions":[%b]}' % b",".join(rows)
+    if len(columns) == 1:
+        return columns[0]
+    return list(map(_template(outputs).__mod__, zip(*columns, strict=True)))
+
+
+def _template(names: Iterable[str]) -> bytes:
+    """A JSON object with %b for each name's value."""
+    return b"{%b}" % b",".join(orjson.dumps(name).replace(b"%", b"%%") + b":%b" for name in names)

@@ -1,8 +1,11 @@
 """The quick decoders give just what the general ones give, or leave a call to them."""
 
+import base64
 import json
+from contextlib import suppress
 
 import numpy as np
+import pytest
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -146,3 +149,51 @@ def test_classes_that_every_row_shares():
     examples.fill_result(examples.CLASSIFY, {"scores": scores, "classes": classes}, 5, result)
     got = [[(each.label, each.score) for each in row.classes] for row in result.classifications]
     assert got == [[("a", a), ("b" * 200, b)] for a, b in scores]
+
+
+def sole(dtype):
+    return {name: Signature({"x": TensorSpec(np.dtype(dtype), None)}, {}) for name in ("a", "b")}
+
+
+def in_rows(rows, signature="a", key="instances"):
+    return json.dumps({key: rows, "signature_name": signature}).encode()
+
+
+@given(st.lists(st.lists(st.tuples(st.integers(0, 9), st.floats()), min_size=1), min_size=1))
+def test_rest_arrays_are_decoded_as_one(sent):
+    bodies, decoder = list(map(in_rows, sent)), rest_predict.Decoder(sole("f4"))
+    run, sizes = decoder.decode_together(bodies)
+    each = [decoder.decode(body)[0][1]["x"] for body in bodies]
+    assert (bits(run[1]["x"]), sizes) == (bits(np.concatenate(each)), list(map(len, sent)))
+
+
+@pytest.mark.parametrize(
+    "other", [in_rows([[1, 2]], "b"), in_rows([[1, 2]], key="inputs"), in_rows([[1]]), in_rows([1])]
+)
+def test_unalike_rest_calls_are_not_joined(other):
+    found = None
+    with suppress(ValueError):
+        found = rest_predict.Decoder(sole("f4")).decode_together([in_rows([[1, 2]]), other])
+    assert found is None
+
+
+@settings(max_examples=500)
+@given(
+    st.text("AQz9+/-_= \n", max_size=9) | st.binary().map(lambda b: base64.b64encode(b).decode())
+)
+def test_base64_rows_are_read_as_ever(text):
+    decoder = rest_predict.Decoder(sole("O"))
+    for row in {"b64": text}, {"b64": text, "x": 1}, {"x": text}, text, [{"b64": text}]:
+        decoder.decode(usual := in_rows([{"b64": "YQ=="}]))
+        assert decoder.decode_rows([usual])
+        body = in_rows([{"b64": ""}, row])
+        assert outcome(decoder, body) == outcome(rest_predict.Decoder(sole("O")), body)
+
+
+@given(CALLS, st.lists(st.sampled_from(list(SPECS)), min_size=1, unique=True), st.floats(width=32))
+def test_rest_replies_are_encoded_as_one(sent, names, value):
+    sent[0]["x0"][0] = value
+    results = [{name: each[name] for name in names} for each in sent]
+    outputs = {name: np.concatenate([each[name] for each in results]) for name in names}
+    bodies = rest_predict.encode_apart(outputs, [len(each["x0"]) for each in sent])
+    assert bodies == [rest_predict.encode(each, by_row=True) for each in results]
