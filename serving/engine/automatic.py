@@ -29,6 +29,8 @@ AUTOMATIC = Batching(
 _JOINED, _APART = range(2)
 _HANDICAPS = 1.03, 1.0
 _CHEAP_SECONDS = 0.0002  # For a call. Below this, the cost of a run itself is most of it.
+# Below this, joining also saves a good part in decoding and messages, which the timing leaves out.
+_QUICK_SECONDS = 0.002
 _CLEAR_GAIN = 1.3
 # On a GPU, batches are filled up to a power of two, since each new size tunes its kernels again.
 _GPU_ROWS, _GPU_BYTES, _GPU_SECONDS = 1024, 64 << 20, 0.1
@@ -99,8 +101,10 @@ class Automatic:
         seconds = perf_counter() - started
         if all(results):
             choice.record(way, seconds / sum(t.size for run in runs for t in run[1].values()))
-            clear = choice.scores and choice.scores[_APART] > _CLEAR_GAIN * choice.scores[_JOINED]
-            if clear or (way == _JOINED and seconds < _CHEAP_SECONDS * len(runs)):
+            gain = choice.scores[_APART] / choice.scores[_JOINED] if choice.scores else 0
+            each = seconds / len(runs)
+            enough = 1 / _CLEAR_GAIN if each < _QUICK_SECONDS else _CLEAR_GAIN
+            if gain > enough or (way == _JOINED and each < _CHEAP_SECONDS):
                 self.sure.add(name)
         return results, batches
 

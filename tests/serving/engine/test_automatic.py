@@ -69,8 +69,13 @@ def test_only_proven_rows_are_joined(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("cost", "joins"),
-    [(lambda rows: 0.01 + 0.001 * rows, True), (lambda rows: 0.01 * rows**1.1, False)],
-    ids=["pays", "does not"],
+    [
+        (lambda rows: 0.01 + 0.001 * rows, True),
+        (lambda rows: 0.01 * rows**1.1, False),
+        (lambda rows: 0.001 * rows**1.1, True),
+        (lambda rows: 0.001 * rows**1.4, False),
+    ],
+    ids=["pays", "does not", "quick and about equal", "quick and far slower"],
 )
 def test_it_follows_the_measured_time(cost, joins, monkeypatch):
     runner = runner_of(Doubles(cost), monkeypatch)
