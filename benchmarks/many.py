@@ -45,7 +45,9 @@ def measure(workloads: Path, scratch: Path, count: int) -> None:
         times = [_cold_call(server, name) for name in names[:COLD_CALLS]]
         memory, loaded = server.memory(), len(server.admin()["models"])
         time.sleep(6)
-        idle, quiet = cpu_share(server), load.run(body, 1, 5, server.rest_port, rate=200)
+        idle = cpu_share(server)
+        load.run(body, 1, 12, server.rest_port, rate=200)  # Until the server takes it for hot.
+        quiet = load.run(body, 1, 10, server.rest_port, rate=200)
         done = threading.Event()
 
         def churn() -> None:
@@ -53,7 +55,7 @@ def measure(workloads: Path, scratch: Path, count: int) -> None:
                 _cold_call(server, names.pop())
 
         (thread := threading.Thread(target=churn)).start()
-        churning = load.run(body, 1, 5, server.rest_port, rate=200)
+        churning = load.run(body, 1, 10, server.rest_port, rate=200)
         done.set()
         thread.join()
         started = time.monotonic()

@@ -5,6 +5,7 @@ DIR holds the workloads that benchmarks.servers exported.
 
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -28,7 +29,8 @@ def cpu_share(server: Server, seconds: float = 10) -> float:
     return (used() - before) / seconds
 
 
-def start_and_swap(root: Path, scratch: Path) -> None:
+def _start_and_swap(root: Path, scratch: Path) -> tuple[float, float, float]:
+    """Seconds for an import of TensorFlow, a first answer and a swap."""
     started = time.monotonic()
     subprocess.run([sys.executable, "-c", "import tensorflow"], check=True, capture_output=True)
     unit = time.monotonic() - started
@@ -37,19 +39,20 @@ def start_and_swap(root: Path, scratch: Path) -> None:
     with Server(scratch, "--model_name=m", "--model_base_path=m") as server:
         until(lambda: server.predict("m").status == 200)
         first = time.monotonic() - started
-        time.sleep(3)
-        print(f"idle: {cpu_share(server):.0%} of a core, {server.memory() / 1e6:.0f} MB (PSS)")
-        print(
-            {
-                p.cmdline()[0].strip()[-16:]: p.memory_full_info().pss // 10**6
-                for p in server.processes()
-            }
-        )
+        time.sleep(3 + random.random())  # Any moment between two polls.
+        print(f"idle: {cpu_share(server, 5):.0%} of a core, {server.memory() / 1e6:.0f} MB (PSS):")
+        sizes = {p: p.memory_full_info().pss // 10**6 for p in server.processes()}
+        print(*[f"{p.cmdline()[0].strip()[-12:]} {size}" for p, size in sizes.items()], sep=", ")
         shutil.copytree(scratch / "m/1", scratch / "next").rename(scratch / "m/2")
         started = time.monotonic()
         until(lambda: server.predict("m").version == 2)
-        swap = time.monotonic() - started
-    print(f"Import: {unit:.1f} s. First answer: {first / unit:.1f}x. Swap: {swap / unit:.1f}x.")
+        return unit, first, time.monotonic() - started
+
+
+def start_and_swap(root: Path, scratch: Path) -> None:
+    rounds = [_start_and_swap(root, scratch / str(number)) for number in range(5)]
+    unit, first, swap = map(median, zip(*rounds, strict=True))
+    print(f"Import: {unit:.1f} s. First answer: {first / unit:.2f}x. Swap: {swap / unit:.2f}x.")
 
 
 def ten_times(root: Path, scratch: Path) -> None:

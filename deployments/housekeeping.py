@@ -1,4 +1,4 @@
-"""Moves the embedded Ray's own processes off the first CPU while a version loads.
+"""Moves the embedded Ray's processes, and shared replicas, off the first CPU during loads.
 
 Only then: tied down, they cost a saturated server a twelfth of its calls.
 """
@@ -15,17 +15,20 @@ from serving import priority
 
 class Housekeeping:
     def __init__(self) -> None:
-        self._aside: bool | None = None  # A forerunner may have left them either way.
+        self._aside: set[int] | None = None  # A forerunner may have left them either way.
 
-    def step_aside(self, aside: bool) -> None:
+    def step_aside(self, loaders: frozenset[int] | None) -> None:
         """Blocks. Workers that the raylet starts meanwhile inherit its CPUs."""
-        cpus = server_cpus()
-        if not cpus or aside == self._aside:
+        if not (cpus := server_cpus()) or (loaders is None and self._aside == set()):
             return
         raylet = psutil.Process(os.getppid())
         siblings = psutil.Process(raylet.ppid()).children()
-        core = [each.pid for each in siblings if each.name() in ("raylet", "gcs_server")]
-        for pid in os.getpid(), ray_private.controller_pid(), *core:
+        core = {each.pid for each in siblings if each.name() in ("raylet", "gcs_server")}
+        own = core | {os.getpid(), ray_private.controller_pid()}
+        workers = {each.pid for each in raylet.children()}  # A pid that has ended may be reused.
+        aside = set() if loaders is None else own | (loaders & workers)
+        before = own | workers if self._aside is None else self._aside & (own | workers)
+        for pid in (before - aside) | (aside - (self._aside or set())):
             with suppress(psutil.NoSuchProcess):
-                priority.move_process(pid, priority.all_but_one(cpus) if aside else cpus)
+                priority.move_process(pid, priority.all_but_one(cpus) if pid in aside else cpus)
         self._aside = aside

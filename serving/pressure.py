@@ -18,9 +18,10 @@ _MEMORY_MARGIN = 3
 
 
 class Room:
-    """Each reading covers the time since the last."""
+    """Each reading covers the time since the last. It is slow to take, so it is kept a while."""
 
     def __init__(self) -> None:
+        self.cpus, self._room = machine.cpus(), 0
         self._at, self._idle = time.monotonic(), self._idle_seconds()
 
     def _idle_seconds(self) -> float:
@@ -29,11 +30,12 @@ class Room:
 
     def read(self) -> int:
         """How many more processes like this one would find a core and memory."""
-        now, idle = time.monotonic(), self._idle_seconds()
-        cores = (idle - self._idle) / max(now - self._at, 0.1)
-        self._at, self._idle = now, idle
-        used = psutil.Process().memory_info()
-        return int(min(cores, machine.free_memory() / (_MEMORY_MARGIN * (used.rss - used.shared))))
+        if (now := time.monotonic()) - self._at > 0.5:
+            idle, used = self._idle_seconds(), psutil.Process().memory_info()
+            cores = (idle - self._idle) / (now - self._at)
+            copies = machine.free_memory() / (_MEMORY_MARGIN * (used.rss - used.shared))
+            self._at, self._idle, self._room = now, idle, int(min(cores, copies))
+        return self._room
 
 
 class GilProbe:

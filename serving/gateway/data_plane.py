@@ -263,10 +263,11 @@ class DataPlane:
         return metrics.dump(self._series())
 
     def _series(self) -> list[metrics.Family]:
-        self._collect()
+        self.collect()
         return self.metrics.families(self.table, self.dispatchers, self.request_log.dropped)
 
-    def _collect(self) -> None:
+    def collect(self) -> None:
+        """Add the calls that have ended to the metrics."""
         for dispatcher in self.dispatchers.values():
             if dispatcher.batches or dispatcher.batch_waits:
                 pool = dispatcher.route.batching.pool_name if dispatcher.route.batching else ""
@@ -277,7 +278,7 @@ class DataPlane:
 
     def survey(self, report: GatewayReport) -> None:
         """Tidy up, and fill in the load. About once a second, even while the watcher is away."""
-        self._collect()
+        self.collect()
         now = monotonic()
         tidy, running = now > self._tidied_at + _TIDY_SECONDS, set()
         self._tidied_at = now if tidy else self._tidied_at

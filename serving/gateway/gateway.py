@@ -12,7 +12,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from serving import machine, memory, pressure
+from serving import memory, pressure
 from serving.config.settings import Listener, Secrets
 from serving.core.reports import GatewayReport, News, Update, first_sibling, pack, unpack
 from serving.errors import Code, ServingError, describe
@@ -99,7 +99,11 @@ class Gateway:
             self._name, self.plane.table.serial, bool(self._ports), self._problem
         )
         report.stopped, report.port_taken = self._serving.done(), self._port_taken
-        report.busy, report.room, report.cpus = self._load.read(), self._room.read(), machine.cpus()
+        report.busy, report.room, report.cpus = (
+            self._load.read(),
+            self._room.read(),
+            self._room.cpus,
+        )
         report.takes_changes = True
         self.plane.survey(report)
         if not self._news:
@@ -126,7 +130,10 @@ class Gateway:
                 await self._sync(seconds=5)
             except ServingError:
                 await asyncio.sleep(0.2)
-            trimmer.trim_if_grown()
+            for chore in (trimmer.trim_if_grown, self.plane.collect):
+                await asyncio.sleep(0)  # Calls that arrive meanwhile wait for one step at most.
+                chore()
+            await asyncio.sleep(0)
 
     def _report_loss(self, instance: str, alone: bool) -> None:
         """At once, so that the watcher can move a culprit before its call is tried again."""

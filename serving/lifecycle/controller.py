@@ -145,6 +145,7 @@ class Controller:
             around=self._around,
             parts=self.parts.by_model.get(name, _NO_PARTS),
             held=name in self.residency.held,
+            busy=name in self.residency.busy,
         )
         return Model(entry.desired, observed)
 
@@ -323,15 +324,18 @@ class Controller:
                 self.journal.say_of_model(name, text, logging.WARNING)
         entry.warnings = texts
 
-    def loads_beside_calls(self, now: float) -> bool:
-        """Whether a version is loading at low priority, and is not just waiting for room."""
-        hosts = [host for host in self.fleet.hosts.values() if host.gently]
-        models = map(self.model, {spec.model for host in hosts for spec in host.specs.values()})
-        return any(
-            not capacity.is_starved(model, each, now)
-            for model in models
-            for each in model.in_phase(Phase.LOADING)
+    def loaders(self, now: float) -> frozenset[int] | None:
+        """The pids of shared replicas that should leave a CPU to calls; None if no load need."""
+        hosts = self.fleet.hosts.values()
+        if self.residency.loads_beside_calls(now):
+            return frozenset(e.address.pid for h in hosts if h.on_demand for e in h.reports())
+        names = {spec.model for host in hosts if host.gently for spec in host.specs.values()}
+        loading = (
+            (m, e)
+            for m in map(self.model, names & self.entries.keys())
+            for e in m.in_phase(Phase.LOADING)
         )
+        return frozenset() if any(not capacity.is_starved(*each, now) for each in loading) else None
 
     def waiting_for(self) -> list[str]:
         """Under the root, a folder that cannot serve holds up no other."""

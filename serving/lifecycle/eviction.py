@@ -14,6 +14,7 @@ class Usage:
     woken_at: float
     used_at: float
     calls: int = 0
+    recent_calls: float = 0.0  # Each counts for less as it ages.
 
 
 @dataclass(frozen=True)

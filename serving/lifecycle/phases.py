@@ -15,7 +15,7 @@ _MAX_RETRY_SECONDS = 600.0
 
 def start(model: Model, spec: Spec, aspired: int, now: float, effects: list[Effect]) -> Model:
     around, status = model.observed.around, model.status
-    shared = placement.may_share(
+    shared = not _outgrows_sharing(model, spec) and placement.may_share(
         spec, model.config, model.server, max(around.version_count, aspired)
     )
     instance = Instance(
@@ -27,6 +27,10 @@ def start(model: Model, spec: Spec, aspired: int, now: float, effects: list[Effe
     )
     effects.append(Log(spec, f"loading from {spec.shown_path}"))
     return model.with_instance(instance)
+
+
+def _outgrows_sharing(model: Model, spec: Spec) -> bool:
+    return model.observed.busy and spec.isolation is None
 
 
 def unload(model: Model, instance: Instance, now: float) -> Model:
@@ -123,6 +127,9 @@ def _watch_health(model: Model, instance: Instance, effects: list[Effect]) -> Mo
         if instance.shared and running.host:
             effects.append(Recycle(running.host, "it has runs that do not end"))
             model = model.changed(isolated=model.status.isolated | {spec.version})
+    if instance.shared and _outgrows_sharing(model, spec) and not stale:
+        effects.append(Log(spec, "is busy, and moves to a replica of its own"))
+        stale = True
     stale |= running.closed or (running.outdated and not instance.stateful)
     return model.with_instance(instance, stale=stale, mixing=instance.mixing | running.mixing)
 

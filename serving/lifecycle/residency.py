@@ -1,5 +1,6 @@
 """Wakes models that load on demand, and carries out `eviction`'s plan."""
 
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,10 @@ if TYPE_CHECKING:
 
 _DEFAULT_SHARE = 0.6  # Of the nodes' memory. The rest is for swaps, calls and other processes.
 _FORGET_FAILED_SECONDS = 30.0
+# Calls a second, over about that long, at which a model leaves the replicas that loads disturb.
+_BUSY_RATE, _BUSY_SECONDS = 50, 10.0
+_BUSY_SHARE = 0.25  # Of the budget, for the processes of such models.
+_LATELY_SECONDS = 5.0
 
 
 class Residency:
@@ -21,6 +26,8 @@ class Residency:
         self._controller = controller
         self.usage: dict[str, Usage] = {}  # Of the models that load on demand, and are awake.
         self.held: set[str] = set()  # Those that may not begin to load yet.
+        self.busy: dict[str, int] = {}  # Those that were given replicas of their own, by size.
+        self._woken_at = self._called_apart_at = -math.inf
         self._sizes: dict[str, tuple[object, object, int]] = {}
 
     def budget(self) -> int:
@@ -30,16 +37,43 @@ class Residency:
 
     def admit(self, name: str, now: float, held: bool) -> None:
         self.usage.setdefault(name, Usage(now, now))
-        self.held |= {name} if held else set()
+        if held:
+            self.held.add(name)
+            self._woken_at = now
+
+    def loads_beside_calls(self, now: float) -> bool:
+        """Whether models have lately been woken, while some in other replicas were called."""
+        return now < min(self._woken_at, self._called_apart_at) + _LATELY_SECONDS
 
     def forget(self, name: str) -> None:
         self.usage.pop(name, None)
         self.held.discard(name)
+        self.busy.pop(name, None)
 
     def hear(self, news: News, now: float) -> None:
         for (name, _), tally in news.traffic.items():
+            if name in self.busy or name not in self.usage:
+                self._called_apart_at = now
             if usage := self.usage.get(name):
+                kept = math.exp(min(usage.used_at - now, 0) / _BUSY_SECONDS)
+                usage.recent_calls = usage.recent_calls * kept + tally.calls
                 usage.used_at, usage.calls = now, usage.calls + tally.calls
+                if usage.recent_calls > _BUSY_RATE * _BUSY_SECONDS and name not in self.busy:
+                    self._give_own_replica(name)
+
+    def _give_own_replica(self, name: str) -> None:
+        """If it is on a shared CPU replica now, and there is room for one more such process."""
+        controller = self._controller
+        instances = controller.entries[name].status.instances.values()
+        sharing = [each for each in instances if each.shared and each.spec.isolation is None]
+        if not sharing or any(each.info and each.info.device == "GPU" for each in sharing):
+            return
+        needed = sum(placement.footprint(each.spec, shared=False) for each in sharing)
+        if len(self.busy) < placement.FEW and (
+            needed + sum(self.busy.values()) <= self.budget() * _BUSY_SHARE
+        ):
+            self.busy[name] = needed
+            controller.hear({name})
 
     def size(self, name: str) -> int:
         """What its versions that are wanted or loaded take."""

@@ -174,6 +174,7 @@ class Observed:
     around: Surroundings = field(default_factory=Surroundings)
     parts: Parts = field(default_factory=Parts)
     held: bool = False  # It may not begin to load before there is room.
+    busy: bool = False  # It loads on demand, and has so many calls that it shares no replica.
 
 
 class Model:

@@ -48,8 +48,8 @@ class Backend(Protocol):
 
     def observe(self) -> Cluster: ...
 
-    def step_aside(self, aside: bool) -> None:
-        """Keep Ray's own processes off the CPU that a load leaves to calls."""
+    def step_aside(self, loaders: frozenset[int] | None) -> None:
+        """Keep Ray's processes and these off the CPU that loads leave to calls. None ends that."""
 
     def save_snapshot(self, snapshot: bytes) -> None: ...
 

@@ -24,16 +24,19 @@ _LOADING_OBSERVE_SECONDS, _QUIET_OBSERVE_SECONDS = 2.0, 10.0
 
 
 class Control:
-    def __init__(self, controller: Controller, origin: Origin, backend: Backend, log: Log) -> None:
+    def __init__(
+        self, controller: Controller, origin: Origin, backend: Backend, pollers: Pollers, log: Log
+    ) -> None:
         self.controller, self.origin, self._backend, self._log = controller, origin, backend, log
         self.table: Table | None = None  # The last that a snapshot covers, and so is safe to show.
-        self.pollers, self.records = Pollers(controller), RecordStore(controller)
+        self.pollers, self.records = pollers, RecordStore(controller)
         self.apps = Apps(controller.fleet, controller.settings, backend.head)
         self.traffic = Traffic()
         self._wake, self._act, self._published = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self.has_acted = asyncio.Event()
         controller.on_touch = self._wake.set
         self._wanted: Wanted = {}
+        self._loaders: frozenset[int] | None = None
         self._saved: object = None
         self._ticks, self._ticked, self._closed = 0, asyncio.Event(), False
         self.recent_tables: dict[int, Table] = {}  # By their serial numbers.
@@ -110,6 +113,9 @@ class Control:
             ):
                 self._act.set()
             self._saved, self._wanted = state, wanted
+        if (loaders := controller.loaders(now)) != self._loaders:
+            self._loaders = loaders
+            self._act.set()
         if table is not self.table:
             self.table = self.recent_tables[table.serial] = table
             if len(self.recent_tables) > _RECENT_TABLES:
@@ -123,9 +129,7 @@ class Control:
         while True:
             self._act.clear()
             try:
-                await asyncio.to_thread(
-                    backend.step_aside, controller.loads_beside_calls(time.time())
-                )
+                await asyncio.to_thread(backend.step_aside, self._loaders)
                 await asyncio.to_thread(backend.deploy, self._wanted)
                 seen = await asyncio.to_thread(backend.observe)
             except Exception as error:

@@ -123,11 +123,13 @@ class Poller:
 class Pollers:
     """Keeps a poller for each model, and passes on what they find."""
 
-    def __init__(self, controller: Controller) -> None:
+    def __init__(
+        self, controller: Controller, reread_settings: Callable[[str], Awaitable[None]]
+    ) -> None:
+        """`reread_settings` is awaited before the new files of a model under the root count."""
+        self._reread_settings = reread_settings
         self._controller, self._loop = controller, asyncio.get_running_loop()
         self._by_name: dict[str, Poller] = {}
-        # Awaited for a model under the root, so that settings written first apply to them.
-        self.before_new_files: Callable[[str], Awaitable[None]] = lambda _: asyncio.sleep(0)
 
     def update(self, stepped: set[str], now: float) -> None:
         controller, pollers = self._controller, self._by_name
@@ -160,7 +162,7 @@ class Pollers:
         entry = self._controller.entries.get(poller.name)
         before = entry.listing if entry and entry.from_root else Listing()
         if before.folders and (before.folders, before.found) != (listing.folders, listing.found):
-            await self.before_new_files(poller.name)
+            await self._reread_settings(poller.name)
         if self._by_name.get(poller.name) is poller:
             self._controller.hear_listing(poller.name, poller.key[0], listing, record)
 

@@ -18,6 +18,7 @@ from serving.watcher.admin import Admin
 from serving.watcher.apps import Backend
 from serving.watcher.control import Control
 from serving.watcher.demand import Demand
+from serving.watcher.pollers import Pollers
 from serving.watcher.reloads import Reloads
 from serving.watcher.root import Root
 
@@ -29,11 +30,11 @@ class Watcher:
         self, controller: Controller, origin: Origin, backend: Backend, notes: Iterable[str]
     ) -> None:
         self._controller, self._log = controller, telemetry.Log()
-        self._control = Control(controller, origin, backend, self._log)
-        self._reloads = Reloads(self._control)
         self._root = Root(controller)
+        pollers = Pollers(controller, self._root.reread)
+        self._control = Control(controller, origin, backend, pollers, self._log)
+        self._reloads = Reloads(self._control)
         self._demand = Demand(self._control, self._root)
-        self._control.pollers.before_new_files = self._root.reread
         self._control.after_tick = self._demand.wake_parts
         self.admin = Admin(self._control, self._reloads, self._root, self._demand)
         self._stopping = False

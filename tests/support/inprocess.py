@@ -123,7 +123,7 @@ class InProcess(Client):
     def observe(self):
         return Cluster(frozenset(self.apps))
 
-    def step_aside(self, aside):
+    def step_aside(self, loaders):
         pass
 
     def save_snapshot(self, snapshot):

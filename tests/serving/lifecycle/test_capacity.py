@@ -120,7 +120,7 @@ def test_calls_are_shielded_from_a_load_only_for_a_while(gpus):
     world = world_with({1: "good"}, {"gpus": gpus}, resources={"gpus": 1})
     world.put(2)
     for seconds, shielded in ((2, True), (60, False)):
-        assert world.run(seconds).controller.loads_beside_calls(world.now) == shielded
+        assert (world.run(seconds).controller.loaders(world.now) is not None) == shielded
 
 
 def test_autoscaling_follows_the_calls():

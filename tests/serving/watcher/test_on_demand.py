@@ -7,6 +7,8 @@ from dataclasses import replace
 
 import pytest
 
+from serving.core.evidence import Tally
+from serving.core.reports import News
 from serving.lifecycle import eviction
 from serving.storage import open_store
 from tests.serving.platforms.test_python import CALLS, code, said
@@ -254,3 +256,30 @@ def test_a_shared_replica_that_eviction_left_bloated_is_replaced(memory, replace
     world.controller.hear_replica(replace(report, memory=memory), world.now)
     assert all(world.run(1).serves(name="m1") == 1 for _ in range(30))
     assert (name not in world.controller.fleet.hosts) == replaced
+
+
+def test_a_busy_model_moves_to_its_own_replica_while_a_quarter_of_the_budget_lasts():
+    world = World(max_loaded_bytes=1 << 30, load_on_demand=True)
+    world.put(1)
+    world.configure_all([{"name": name, "base_path": "/m"} for name in "abc"])
+    controller = world.controller
+    for config in controller.configs():
+        controller.add(config, woken_at=world.now)
+
+    def on_their_own_after(seconds, **rates):
+        for _ in range(seconds):
+            traffic = {(name, 1): Tally(calls) for name, calls in rates.items()}
+            controller.residency.hear(News(traffic=traffic), world.now)
+            assert world.run(1).serves(name="a")
+        hosts = [host for host in controller.fleet.hosts.values() if not host.shared]
+        return {(spec.model, spec.version) for host in hosts for spec in host.specs.values()}
+
+    world.run()
+    assert on_their_own_after(60, a=40, b=40) == set()
+    assert on_their_own_after(30, a=100, b=40) == {("a", 1)}
+    assert on_their_own_after(30, a=100, b=100) == {("a", 1)}
+    world.put(2)
+    assert on_their_own_after(30, a=100) == {("a", 2)}
+    assert controller.loaders(world.now) is None
+    controller.residency.admit("c", world.now, held=True)
+    assert controller.loaders(world.now)
