@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from deployments.environment import ALL_CPUS, RUN_FOLDER, WORKER_SETTINGS
+from serving import machine
 
 _REQUIRED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Puts Ray's ports on loopback.
@@ -15,8 +16,11 @@ _REQUIRED = {
 }
 _DEFAULTS = {
     "RAY_raylet_report_resources_period_milliseconds": "500",
+    # A raylet that is ready before its own object store would wait a whole second.
+    "RAY_raylet_client_connect_timeout_milliseconds": "20",
+    "RAY_raylet_client_num_connect_attempts": "500",
     "RAY_enable_ray_event": "0",
-    "RAY_enable_worker_prestart": "0",
+    "RAY_preload_python_modules": "ray.serve",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
@@ -30,6 +34,13 @@ _DEFAULTS = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     "OPENBLAS_NUM_THREADS": "1",
 }
+_FIRST_WORKERS = 4  # Serve's controller, the watcher, a gateway and a replica.
+
+
+def prestarted_workers() -> int:
+    """How many workers Ray should start with itself. It can start one for each CPU, or none."""
+    cpus = machine.cpus()
+    return cpus if cpus <= _FIRST_WORKERS and "RAY_OVERRIDE_RESOURCES" not in os.environ else 0
 
 
 def prepare_environment(folder: Path, own_ray: bool) -> None:
@@ -48,6 +59,7 @@ def prepare_environment(folder: Path, own_ray: bool) -> None:
         private = {
             RUN_FOLDER: str(folder),
             ALL_CPUS: " ".join(map(str, os.sched_getaffinity(0))),
+            "RAY_enable_worker_prestart": "1" if prestarted_workers() else "0",
             "RAY_TMPDIR": str(folder),
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
         }

@@ -10,6 +10,7 @@ from ray import serve
 
 from deployments import ray_private, watcher_calls, worker
 from deployments.app import application
+from deployments.cli import embedded
 from deployments.cli.follow import Following, follow, stop_when_asked
 from deployments.cli.supervise import Child
 from serving.config.server import ServerConfig
@@ -24,6 +25,7 @@ def start_on_own_ray(config: ServerConfig, folder: Path, token_digest: bytes) ->
     ray_private.check()
     ray_private.init_without_helpers(
         address="local",
+        num_cpus=embedded.prestarted_workers() or None,
         include_dashboard=False,
         log_to_driver=False,
         object_store_memory=80 << 20,
