@@ -10,14 +10,18 @@ import sys
 import tempfile
 import threading
 import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
 from benchmarks import load
 from benchmarks.operations import cpu_share
+from tests.support.models import Exports
 from tests.support.server import Server, until
 
-BUDGET, COLD_CALLS = 1 << 30, 700
+FLAGS = "--model_root=root", "--load_on_demand", f"--max_loaded_bytes={1 << 30}"
+COLD_CALLS = 700
 
 
 def _cold_call(server: Server, name: str) -> float:
@@ -33,11 +37,8 @@ def measure(workloads: Path, scratch: Path, count: int) -> None:
     for name in names:
         shutil.copytree(scratch / "root/m", scratch / "root" / name, copy_function=os.link)
     random.Random(0).shuffle(names)
-    flags, started = (
-        ("--model_root=root", "--load_on_demand", f"--max_loaded_bytes={BUDGET}"),
-        time.monotonic(),
-    )
-    with Server(scratch, *flags) as server:
+    started = time.monotonic()
+    with Server(scratch, *FLAGS) as server:
         until(lambda: server.get("/readyz").status == 200)
         ready, body = time.monotonic() - started, workloads / "tiny/request.json"
         for _ in range(3):
@@ -69,7 +70,46 @@ def measure(workloads: Path, scratch: Path, count: int) -> None:
     )
 
 
+def zipf(scratch: Path, count: int = 1000, seconds: float = 60) -> None:
+    """Eight clients call models of very unequal popularity, while new versions are published."""
+    exports, root, newest = Exports(scratch), scratch / "root", dict.fromkeys(range(count), 1)
+    versions = {number: exports.path("affine", number) for number in (1, 2, 3)}  # x + number
+    for model in newest:
+        shutil.copytree(versions[1], root / f"m{model}/1", copy_function=os.link)
+    weights = [rank**-1.2 for rank in range(1, count + 1)]
+
+    def call(seed: int) -> Counter[str]:
+        chooser, seen = random.Random(seed), Counter[str]()
+        while time.monotonic() < end:
+            (model,) = chooser.choices(range(count), weights)
+            reply = server.predict(f"m{model}")
+            if reply.status != 200:
+                seen["failed"] += 1
+            else:
+                right = reply.json() == {"predictions": [1 + reply.version]}
+                seen["right" if right and reply.version <= newest[model] else "wrong"] += 1
+        return seen
+
+    with Server(scratch, *FLAGS) as server, ThreadPoolExecutor(8) as threads:
+        until(lambda: server.get("/readyz").status == 200)
+        end, chooser = time.monotonic() + seconds, random.Random(0)
+        clients = threads.map(call, range(8))
+        while time.monotonic() < end:
+            if newest[model := chooser.choices(range(count), weights)[0]] < max(versions):
+                newest[model] += 1
+                exports.publish(root / f"m{model}/{newest[model]}", "affine", newest[model])
+            time.sleep(0.3)
+        outcomes, log = sum(clients, Counter[str]()), server.log()
+    print(
+        f"Zipf: {outcomes['right']} right, {outcomes['wrong']} wrong, {outcomes['failed']} failed; "
+        f"{sum(newest.values()) - count} published, {log.count(': available')} loaded, "
+        f"{log.count(': unloaded')} unloaded"
+    )
+
+
 if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        zipf(Path(folder))
     for count in map(int, sys.argv[2:] or (1000, 10_000)):
         with tempfile.TemporaryDirectory() as folder:
             measure(Path(sys.argv[1]).resolve(), Path(folder), count)
