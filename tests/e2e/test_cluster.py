@@ -147,9 +147,11 @@ def test_autoscaling_from_zero_and_back(cluster):
 
 def test_a_gateway_comes_back(cluster):
     """It is the only one now. On one machine, another node's would take over its ports."""
-    (before,) = pids(cluster.admin()["gateways"])
+    until(lambda: len(cluster.processes(":Gateway")) == 1)
+    before = cluster.processes(":Gateway")[0].pid
+    gone = pids(cluster.admin()["gateways"])  # One that has just ended may still be listed.
     os.kill(before, signal.SIGKILL)
-    until(lambda: pids(gateways(cluster)) - {before})
+    until(lambda: pids(gateways(cluster)) - gone - {before})
     assert cluster.predict("s", [1]).version == 1
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import threading
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,8 @@ TABLE_FILE, DELTA_FILE, BASES_FILE = "table.npz", "delta.npz", "delta.json"
 BASES_FOLDER = ".bases"  # Where a delta's bases appear among its own files, and in a download.
 MAX_BASES = 100
 _PIECE_BYTES = 4 << 20
+# NumPy reads a header with `ast`, which some releases of Python 3.11 cannot run on two threads.
+_READING_HEADER = threading.Lock()
 
 
 class Base(msgspec.Struct, frozen=True):
@@ -66,7 +69,8 @@ class Archive:
             if npy.read_magic(file) == (1, 0)
             else npy.read_array_header_2_0
         )
-        shape, by_column, dtype = read(file)
+        with _READING_HEADER:
+            shape, by_column, dtype = read(file)
         if dtype.hasobject:
             raise unusable(f"`{name}` holds Python objects. Save strings as np.array(words, 'U').")
         return file, shape, by_column and len(shape) > 1, dtype

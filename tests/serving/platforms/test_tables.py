@@ -1,5 +1,8 @@
+import gc
 import shutil
+import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ from deployments.cli.main import _parser
 from serving.errors import ServingError
 from serving.loaders.base import LoadOptions, find_loader
 from serving.loaders.table import keys as key_arrays
+from serving.loaders.table.files import Archive
 from serving.storage import open_store
 from tests.support import stores
 from tests.support.engine import run
@@ -161,3 +165,20 @@ def test_a_node_downloads_no_file_twice(tmp_path, monkeypatch):
                 each for each in relay.requests if each.startswith(b"GET") and b"table.npz " in each
             ]
         relay.close()
+
+
+def test_tables_are_read_side_by_side_while_the_collector_runs(tmp_path):
+    path = write_table(tmp_path / "1", 1) / "1/table.npz"
+
+    def read(depth):
+        return read(depth - 1) if depth else Archive(path).describe("keys")[0]
+
+    usual = gc.get_threshold()
+    gc.callbacks.append(switch_threads := lambda *_: time.sleep(0))
+    gc.set_threshold(5, 1000, 1000)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            assert set(threads.map(read, range(40))) == {(100,)}
+    finally:
+        gc.set_threshold(*usual)
+        gc.callbacks.remove(switch_threads)
