@@ -1,7 +1,7 @@
 """Runs a signature in three steps: TensorFlow, its dense region on OpenVINO, and TensorFlow again.
 
-OpenVINO gets only inputs like those that it was checked on. TensorFlow runs every other call whole,
-so errors, NaN and infinity are TensorFlow's own.
+OpenVINO answers only inputs like those that it was checked on. TensorFlow runs every other call
+whole, so errors, NaN and infinity are TensorFlow's own.
 """
 
 import hashlib
@@ -15,26 +15,46 @@ from typing import Any
 import numpy as np
 
 from serving import machine
-from serving.core.tensors import Tensor, within_rounding
+from serving.core.tensors import Tensor, TensorSpec, within_rounding
 from serving.errors import unusable
 from serving.loaders.tensorflow import copies, openvino, runtime
+from serving.loaders.tensorflow.analysis.bridges import FLOAT32, LARGEST
 from serving.loaders.tensorflow.analysis.cut import Cut, find_cut
 from serving.loaders.tensorflow.analysis.program import Ref, link, origins
 from serving.loaders.tensorflow.graph import Graph, pruned
 from serving.loaders.tensorflow.paged import Paged
 from serving.priority import at_normal_priority
 from serving.protocol import protos, tensor_proto
+from serving.protocol.signature import PROTO_TYPES
 
-# No larger input or weight goes to OpenVINO, whose activations may turn an overflow's NaN into 0.
-LARGEST = 1e9
 _COPIES_WHILE_CONVERTING = 6
 _MAX_WEIGHT_BYTES = 1 << 30  # They pass through a protobuf.
-_MAX_SHAPES, _MAX_VALUES = 64, 4 << 20
-_FLOAT32 = 1
+_MAX_SHAPES, _MAX_SEQUENCE_SHAPES, _MAX_VALUES = 64, 8192, 4 << 20
+Shapes = tuple[tuple[int, ...], ...]
 
 
-def _is_moderate(tensor: Tensor) -> bool:
-    return bool(tensor.size and tensor.min() > -LARGEST and tensor.max() < LARGEST)
+def _is_within(tensor: Tensor, limit: float) -> bool:
+    return bool(tensor.size and tensor.min() >= -limit and tensor.max() <= limit)
+
+
+def _shapes(tensors: Sequence[Tensor]) -> Shapes:
+    return tuple(map(np.shape, tensors))
+
+
+def _vary(specs: list[TensorSpec]) -> bool:
+    """In more than their rows."""
+    return any(-1 in (spec.shape or ())[1:] for spec in specs)
+
+
+def _kind(shapes: Shapes) -> Shapes:
+    """Equal for inputs that differ only in a number of rows which they all share."""
+    rows = {shape[0] for shape in shapes}
+    return shapes if len(rows) > 1 else tuple((-1, *shape[1:]) for shape in shapes)
+
+
+def _agree(expected: Sequence[Tensor], got: Sequence[Tensor]) -> bool:
+    pairs = zip(map(np.asarray, expected), map(np.asarray, got), strict=True)
+    return all(within_rounding({"": one}, {"": other}) for one, other in pairs)
 
 
 @dataclass
@@ -48,31 +68,31 @@ class Converter:
     networks: dict[tuple[bytes, str], openvino.Network] = field(default_factory=dict)
     checked: set[openvino.Network] = field(default_factory=set)
 
-    def network(self, cut: Cut, shapes: list[tuple[int, ...]], precision: str) -> openvino.Network:
+    def network(self, cut: Cut, specs: list[TensorSpec], precision: str) -> openvino.Network:
         sizes = [[dim.size for dim in each.attr("shape").shape.dim] for each in cut.variables]
         size = sum(4 * abs(math.prod(each)) for each in sizes)
         if size > min(_MAX_WEIGHT_BYTES, machine.free_memory() / _COPIES_WHILE_CONVERTING):
             raise unusable("its weights are too large to convert")
-        graph_def = self._region(cut, shapes)
+        graph_def = self._region(cut, specs)
         key = hashlib.sha256(graph_def).digest(), precision
         if key not in self.networks:
             # It starts threads, which inherit its priority.
-            make = partial(openvino.Network, graph_def, self.cpus, precision)
+            make = partial(openvino.Network, graph_def, self.cpus, precision, _vary(specs))
             self.networks[key] = at_normal_priority(make)
         return self.networks[key]
 
-    def _region(self, cut: Cut, shapes: list[tuple[int, ...]]) -> bytes:
+    def _region(self, cut: Cut, specs: list[TensorSpec]) -> bytes:
         """A GraphDef of the region alone, whose names do not depend on the signature."""
         region, names = protos.GraphDef(versions=self.inlined.versions), dict[Ref, str]()
-        for ref, shape in zip(cut.inputs, shapes, strict=True):
+        for ref, spec in zip(cut.inputs, specs, strict=True):
             node = region.node.add(name=f"input_{len(names)}", op="Placeholder")
-            node.attr["dtype"].type, names[ref] = _FLOAT32, node.name
-            for size in (-1, *shape[1:]):
+            node.attr["dtype"].type, names[ref] = PROTO_TYPES[np.dtype(spec.dtype)], node.name
+            for size in spec.shape or ():
                 node.attr["shape"].shape.dim.add(size=size)
         tensors = list(map(copies.tensor_name, cut.weights))
         values = copies.compute(self.session, self.inlined, tensors) if tensors else []
         for ref, value in zip(cut.weights, values, strict=True):
-            if not _is_moderate(value):
+            if not _is_within(value, cut.limits[ref]):
                 raise unusable("a weight is huge or not finite")
             node = region.node.add(name=f"weight_{len(names)}", op="Const")
             node.attr["value"].tensor.ParseFromString(tensor_proto.encode(value, as_content=True))
@@ -85,15 +105,18 @@ class Converter:
                 node.attr[attr.name].CopyFrom(each.attr(attr.name))
         for number, ref in enumerate(cut.outputs):
             node = region.node.add(name=f"output_{number}", op="Identity", input=[names[ref]])
-            node.attr["T"].type = _FLOAT32
+            node.attr["T"].type = FLOAT32
         return bytes(region.SerializeToString(deterministic=True))
 
 
 class Split:
     """One signature, split around its dense region."""
 
-    def __init__(self, converter: Converter, signature: str, sample: Sequence[Tensor]) -> None:
-        """Raises unless OpenVINO computes the region as TensorFlow does."""
+    def __init__(self, converter: Converter, signature: str, samples: list[list[Tensor]]) -> None:
+        """Raises unless OpenVINO computes the region as TensorFlow does.
+
+        Past the rows, only those sizes may vary in which the samples differ.
+        """
         graph, session = converter.graph, converter.session
         self._session, self._feeds = session, list(graph.feeds[signature].values())
         fetches = list(graph.fetches[signature].values())
@@ -106,7 +129,10 @@ class Split:
         inputs = list(map(copies.tensor_name, cut.inputs))
         self._outputs = list(map(copies.tensor_name, cut.outputs))
         waits = [node.name for node in cut.waits]
-        self._rows: set[tuple[int, ...]] = set()
+        self.paged: Paged | None = None  # TensorFlow's copy of the weights, if it is in a file.
+        self._limits = [cut.limits[ref] for ref in cut.inputs]
+        self._seen: set[Shapes] = set()
+        self._agree = _agree
         self._same: dict[str, str] = {}
         if cut.is_all:  # TensorFlow need not run, only to pass tensors on.
             for name, ref in zip(inputs + fetches, cut.inputs + body.results, strict=True):
@@ -117,11 +143,13 @@ class Split:
         self._before = session.compile(
             self._feeds, fed, self._prefix, targets=waits * (not cut.is_all)
         )
-        given = self._before(sample)
-        self._shapes = [np.shape(each) for each in given]
-        if not given or () in self._shapes:
+        given, other = self._before(samples[0]), self._before(samples[-1])
+        if not given or () in _shapes(given):
             raise unusable("an input of its dense region has no rows")
-        self.network = converter.network(cut, self._shapes, "f32")
+        self._specs, self._largest = list(map(_spec, given, other)), [each.size for each in given]
+        self._max_shapes = _MAX_SEQUENCE_SHAPES if _vary(self._specs) else _MAX_SHAPES
+        self._verdicts = {_kind(_shapes(given)): True}
+        self.network = converter.network(cut, self._specs, "f32")
         if self.network not in converter.checked:
             self._check(copy, inputs, given)
             converter.checked.add(self.network)
@@ -130,17 +158,18 @@ class Split:
         prefix = copies.add_alone(self._session, copy, self._outputs)
         region = self._session.compile(inputs, self._outputs, prefix)
         random = np.random.default_rng(0)
-        noise = [random.uniform(-1, 1, shape).astype(np.float32) for shape in self._shapes]
+        noise = [random.uniform(-1, 1, each.shape).astype(np.float32) for each in given]
+        noise = [n > -0.5 if g.dtype == bool else n for n, g in zip(noise, given, strict=True)]
         for values, one_thread in (given, False), (noise, False), (noise, True):
-            pairs = zip(region(values), self.network(values, one_thread), strict=True)
-            if not all(within_rounding({"": expected}, {"": got}) for expected, got in pairs):
+            if not _agree(region(values), self.network(values, one_thread)):
                 raise unusable("OpenVINO's results differ")
-        at_the_limit = region([each * np.float32(LARGEST) for each in noise])
+        at_the_limit = region([np.asarray(each * LARGEST, each.dtype) for each in noise])
         if not all(np.isfinite(each).all() for each in at_the_limit):
             raise unusable("its dense region can overflow")
 
     def use_bfloat16(self, converter: Converter) -> None:
-        self.network = converter.network(self.cut, self._shapes, "bf16")
+        self.network = converter.network(self.cut, self._specs, "bf16")
+        self._agree = lambda expected, got: _shapes(expected) == _shapes(got)
 
     def compile(
         self, fetches: list[str], make_whole: Callable[[], runtime.Compiled]
@@ -153,27 +182,41 @@ class Split:
         after = self._session.compile(self._feeds + self._outputs, fetches, self._prefix)
 
         def call(one_thread: bool, values: Sequence[Tensor]) -> list[Tensor]:
+            got = None
             with suppress(RuntimeError, *runtime.ERRORS):
                 given = self._before(values)
-                if self._suits(given):
+                if self._suits(given) and self._verdicts.get(kind := _kind(_shapes(given)), True):
                     results = self.network(given, one_thread)
                     if all(np.isfinite(each).all() for each in results):
-                        return after([*values, *results])
-            return whole()(values)
+                        got = after([*values, *results])
+                        if kind in self._verdicts:
+                            return got
+            expected = whole()(values)
+            if got:  # The first call of its length, which the two runtimes might treat differently.
+                self._verdicts[kind] = self._agree(expected, got)
+                if self.paged:
+                    self.paged.evict()
+            return expected
 
         return [(partial(call, each), each) for each in (False, True)]
 
     def _suits(self, given: list[Tensor]) -> bool:
         """OpenVINO keeps code for each shape that it has seen, and memory for the largest."""
-        for tensor, shape in zip(given, self._shapes, strict=True):
-            like = tensor.ndim == len(shape) and tensor.shape[1:] == shape[1:]
-            if not (
-                like and tensor.size <= max(_MAX_VALUES, math.prod(shape)) and _is_moderate(tensor)
-            ):
+        if not all(map(_is_within, given, self._limits)):
+            return False
+        if (shapes := _shapes(given)) in self._seen:
+            return True
+        for tensor, spec, largest in zip(given, self._specs, self._largest, strict=True):
+            if not spec.fits(tensor.shape) or tensor.size > max(_MAX_VALUES, largest):
                 return False
-        if (rows := tuple(map(len, given))) not in self._rows and len(self._rows) < _MAX_SHAPES:
-            self._rows.add(rows)
-        return rows in self._rows
+        if len(self._seen) < self._max_shapes:
+            self._seen.add(shapes)
+        return shapes in self._seen
+
+
+def _spec(one: Tensor, other: Tensor) -> TensorSpec:
+    sizes = [a if a == b else -1 for a, b in zip(one.shape, other.shape, strict=True)]
+    return TensorSpec(one.dtype, (-1, *sizes[1:]))
 
 
 def page_out(converter: Converter, splits: Sequence[Split]) -> Paged | None:
@@ -199,4 +242,6 @@ def page_out(converter: Converter, splits: Sequence[Split]) -> Paged | None:
 
     paged = Paged(list(map(np.asarray, session.callable((), each("old:0"))(()))))
     session.callable(each("new:0"), (), each("set"))(paged.arrays)
+    for split in splits:
+        split.paged = paged
     return paged

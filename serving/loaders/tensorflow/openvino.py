@@ -1,6 +1,7 @@
 """Runs a GraphDef of dense layers on OpenVINO's CPU plug-in."""
 
 import io
+import os
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -18,6 +19,8 @@ from serving.loaders.tensorflow.paged import Paged
 _STREAM_THREADS = 8
 # Up to this size, a second copy of the weights is worth a faster way to run.
 SMALL_BYTES = 32 << 20
+# Each length of a sequence gets its own kernels, of over 1 MB in all. They are quick to make again.
+_CACHED_KERNELS = 64
 
 
 def is_installed() -> bool:
@@ -28,6 +31,8 @@ def is_installed() -> bool:
 def _library() -> tuple[Any, Any]:
     # The converter, which is not needed, is what starts OpenVINO's telemetry.
     sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
+    # Beside OpenVINO's own cache of kernels, this one would keep 260 MB more.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(_CACHED_KERNELS))
     import openvino
 
     return openvino, openvino.Core()
@@ -40,7 +45,7 @@ def has_bfloat16() -> bool:
 class Network:
     """Its inputs are the graph's placeholders `input_0`, `input_1`..., and likewise its outputs."""
 
-    def __init__(self, graph_def: bytes, cpus: int, precision: str = "f32") -> None:
+    def __init__(self, graph_def: bytes, cpus: int, precision: str, sequences: bool) -> None:
         library, core = _library()
         settings = {
             "INFERENCE_PRECISION_HINT": precision,  # Unasked, it takes bfloat16 where it can.
@@ -49,6 +54,8 @@ class Network:
             "ENABLE_HYPER_THREADING": True,
             "ENABLE_CPU_PINNING": False,
         }
+        if sequences:
+            settings["CPU_RUNTIME_CACHE_CAPACITY"] = str(_CACHED_KERNELS)
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "graph.pb").write_bytes(graph_def)
             frontend = library.frontend.FrontEndManager().load_by_framework("tf")

@@ -8,8 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from serving.core.tensors import Independence, Run, Signature, Tensors, is_float, within_rounding
-from serving.errors import describe, unusable
+from serving.core.tensors import (
+    Independence,
+    Run,
+    Signature,
+    Tensor,
+    Tensors,
+    is_float,
+    within_rounding,
+)
+from serving.errors import ServingError, describe, unusable
 from serving.loaders.base import LoadOptions
 from serving.loaders.tensorflow import copies, freeze, offload, openvino, runtime
 from serving.loaders.tensorflow.graph import Graph
@@ -22,6 +30,7 @@ _SLOW_SECONDS = 0.5
 _BATCHED_SECONDS, _BATCH_ROWS = 0.002, 32  # A quicker run will often be part of such a batch.
 _POOL_GAIN, _OPENVINO_GAIN, _CLEAR_GAIN = 0.8, 0.95, 0.7
 _MAX_BFLOAT16_ERROR = 0.25
+_TYPICAL_LENGTH = 32  # Of a sequence.
 
 
 @dataclass(frozen=True)
@@ -86,9 +95,8 @@ class Optimizer:
         for name in dict.fromkeys(run[0] for run in samples):
             runs = [run for run in samples if run[0] == name]
             try:
-                if _is_typical(self.signatures[name], runs[0]) and (
-                    timed := self._to_time(runs[0])
-                ):
+                runs = self._typical(runs)
+                if runs and (timed := self._to_time(runs[0])):
                     converter = converter or offload.Converter(
                         self.session, self.graph, self._copy(), self.cpus
                     )
@@ -104,6 +112,36 @@ class Optimizer:
             with suppress(Exception):
                 paged = offload.page_out(converter, splits)
         return notes, paged
+
+    def _typical(self, runs: list[Run]) -> list[Run]:
+        """A made-up input has the size 1 wherever its signature leaves that open."""
+        name, inputs, outputs = runs[0]
+        free = _free_axes(self.signatures[name], inputs)
+        if free is None:
+            return []
+        if all(inputs[key].shape[axis] > 1 for key, axes in free.items() for axis in axes):
+            return runs
+        if any(len(axes) > 1 for axes in free.values()):
+            return []  # An image could have any size.
+        longer = dict(inputs)
+        for key, (axis,) in free.items():
+            # As a mask, zeros would hide every token.
+            token = np.ones_like(inputs[key]) if inputs[key].dtype.kind in "biu" else inputs[key]
+            longer[key] = token.take([0] * _TYPICAL_LENGTH, axis)
+        return [(name, longer, outputs)]
+
+    def _lengths(self, run: Run) -> list[list[Tensor]]:
+        """A run's inputs, and for a model of sequences, the same one step shorter."""
+        name, inputs, outputs = run
+        free, samples = _free_axes(self.signatures[name], inputs), [list(inputs.values())]
+        if free and all(len(axes) == 1 for axes in free.values()):
+            shorter = inputs | {
+                key: np.delete(inputs[key], -1, axes[0]) for key, axes in free.items()
+            }
+            with suppress(ServingError):
+                self.run(name, shorter, outputs)
+                samples.append(list(shorter.values()))
+        return samples
 
     def _to_time(self, run: Run) -> dict[int, Run]:
         """By their rows, the sample and a batch of it. Empty if both are too quick to gain."""
@@ -121,11 +159,11 @@ class Optimizer:
     def _try_openvino(
         self, converter: offload.Converter, runs: list[Run], timed: dict[int, Run]
     ) -> str:
-        name, inputs, _ = runs[0]
+        name = runs[0][0]
         runs = runs + list(timed.values())[1:]
         expected = [self.run(*run) for run in runs]
         before = {rows: measure(self.run, run) for rows, run in timed.items()}
-        split = offload.Split(converter, name, tuple(inputs.values()))
+        split = offload.Split(converter, name, self._lengths(runs[0]))
         self._set(name, split=split, tensorflow=False)
         precision = "float32"
         if wants_bfloat16(self.options) and openvino.has_bfloat16():
@@ -188,13 +226,15 @@ def measure(function: Callable[..., object], arguments: Sequence[Any]) -> float:
     return best
 
 
-def _is_typical(signature: Signature, run: Run) -> bool:
-    """A made-up input has the size 1 wherever its signature leaves that open."""
-    for name, tensor in run[1].items():
-        declared = signature.inputs[name].shape
-        if declared is None or (-1, 1) in zip(declared[1:], tensor.shape[1:], strict=False):
-            return False
-    return True
+def _free_axes(signature: Signature, inputs: Tensors) -> dict[str, list[int]] | None:
+    """For each input that has any, the axes past the first that may have any size."""
+    free = {}
+    for name, tensor in inputs.items():
+        if (declared := signature.inputs[name].shape) is None:
+            return None
+        if axes := [axis for axis, size in enumerate(declared[: tensor.ndim]) if axis and size < 0]:
+            free[name] = axes
+    return free
 
 
 def _largest_error(expected: Tensors, got: Tensors) -> float:

@@ -4,6 +4,7 @@ Only here may a result differ from TensorFlow's, by rounding.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from serving.loaders.tensorflow.analysis.program import FLOAT_TYPES, Body, Node, Ref
@@ -11,10 +12,10 @@ from serving.loaders.tensorflow.analysis.program import FLOAT_TYPES, Body, Node,
 PRODUCTS = {"Conv2D", "Conv3D", "DepthwiseConv2dNative", "MatMul", "BatchMatMulV2", "Einsum"}
 POOLS = {"MaxPool", "AvgPool", "MaxPool3D", "AvgPool3D"}
 BATCH_NORMS = {"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"}
-_SUMS = {"Add", "AddV2", "Sub", "BiasAdd"}
+SUMS = {"Add", "AddV2", "Sub", "BiasAdd"}
 _ACTIVATIONS = {"Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Sigmoid", "Tanh", "Softplus"}
-_MOVES = {"Identity", "Reshape", "Squeeze", "ExpandDims", "Transpose", "StopGradient"}
-_ON_WEIGHTS = _MOVES | _SUMS | {"Const", "Cast", "Mul", "RealDiv", "Neg", "Rsqrt", "Sqrt"}
+MOVES = {"Identity", "Reshape", "Squeeze", "ExpandDims", "Transpose", "StopGradient"}
+_ON_WEIGHTS = MOVES | SUMS | {"Const", "Cast", "Mul", "RealDiv", "Neg", "Rsqrt", "Sqrt"}
 
 
 @dataclass(frozen=True)
@@ -24,29 +25,37 @@ class Regions:
     weights: dict[Node, frozenset[Node]]
 
 
-def find_regions(body: Body, bridges: frozenset[str] = frozenset()) -> Regions:
-    """For a graph whose calls have been written out. Loops and branches are left alone.
+Joins = Callable[[Node, Regions], bool]
 
-    The ops in `bridges` also belong to a region, if all their data comes from one.
-    """
+
+def find_weights(body: Body) -> dict[Node, frozenset[Node]]:
     weights: dict[Node, frozenset[Node]] = {}
-    users: dict[Node, list[Node]] = defaultdict(list)
     for node in body.nodes:
         sources = [source for source, _ in node.inputs]
-        for source in sources:
-            users[source].append(node)
         if node.op == "VarHandleOp":
             weights[node] = frozenset([node])
         elif node.op in {*_ON_WEIGHTS, "ReadVariableOp"} and all(s in weights for s in sources):
             weights[node] = frozenset().union(*[weights[source] for source in sources])
-    regions = Regions(set(), weights)
+    return weights
+
+
+def find_regions(body: Body, joins: Joins | None = None) -> Regions:
+    """For a graph whose calls have been written out. Loops and branches are left alone.
+
+    `joins` may admit further ops that have an operand from a region.
+    """
+    users: dict[Node, list[Node]] = defaultdict(list)
     for node in body.nodes:
-        if node not in weights and _belongs(node, regions, users[node], bridges):
+        for source, _ in node.inputs:
+            users[source].append(node)
+    regions = Regions(set(), find_weights(body))
+    for node in body.nodes:
+        if node not in regions.weights and _belongs(node, regions, users[node], joins):
             regions.nodes.add(node)
     return regions
 
 
-def _belongs(node: Node, regions: Regions, users: list[Node], bridges: frozenset[str]) -> bool:
+def _belongs(node: Node, regions: Regions, users: list[Node], joins: Joins | None) -> bool:
     if "T" not in node.attrs or node.attrs["T"].type not in FLOAT_TYPES:
         return False
     if node.op in PRODUCTS:
@@ -54,23 +63,23 @@ def _belongs(node: Node, regions: Regions, users: list[Node], bridges: frozenset
     data = [source for source, _ in node.inputs if source not in regions.weights]
     if not any(source in regions.nodes for source in data):
         return False
-    if node.op in bridges or (bridges and node.op == "Mul" and len(data) == 2):
-        return regions.nodes.issuperset(data)
-    if node.op in _SUMS:
+    if joins and joins(node, regions):
+        return True
+    if node.op in SUMS:
         # Two shifts in a row could be reordered, and the smaller one lost. A residual sum is safe.
         beside = [_skip_moves(data[0]), *users]
         return len(data) == 2 or not any(_is_shift(each, regions) for each in beside)
     if node.op in BATCH_NORMS:
         return len(data) == 1 and not node.attr("is_training").b
-    return len(data) == 1 and node.op in {"Mul", *_ACTIVATIONS, *POOLS, *_MOVES}
+    return len(data) == 1 and node.op in {"Mul", *_ACTIVATIONS, *POOLS, *MOVES}
 
 
 def _is_shift(node: Node, regions: Regions) -> bool:
-    return node.op in _SUMS and any(source in regions.weights for source, _ in node.inputs)
+    return node.op in SUMS and any(source in regions.weights for source, _ in node.inputs)
 
 
 def _skip_moves(node: Node) -> Node:
-    while node.op in _MOVES:
+    while node.op in MOVES:
         node = node.inputs[0][0]
     return node
 

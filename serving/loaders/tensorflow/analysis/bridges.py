@@ -1,0 +1,119 @@
+"""The ops between two stretches of dense layers that let another runtime run both in one piece.
+
+They are those of pooling, layer normalization, GELU and masked attention. None can make a NaN out
+of moderate values, which an activation in the other runtime might then hide.
+"""
+
+from collections import defaultdict
+
+from serving.loaders.tensorflow.analysis.dense import MOVES, PRODUCTS, SUMS, Regions, find_weights
+from serving.loaders.tensorflow.analysis.program import Body, Node, Ref
+
+FLOAT32, _INT32, _INT64, _BOOL = 1, 3, 9, 10
+# No larger value may enter a region: its activations may turn an overflow's NaN into 0.
+LARGEST = 1e9
+# But for masks, which go straight to a softmax. One that is added must leave room for the sum.
+_LARGEST_ADDED, _LARGEST_SELECTED = 1e32, 3e38
+_SQUARES = {"Square", "SquaredDifference"}
+_ON_REGION = {"Pad", "Mean", "ConcatV2", "Softmax", "Mul", "Neg", "Erf", "Erfc", *_SQUARES}
+_ROUNDING = {"Softmax", "Erf", "Erfc", *PRODUCTS}
+_ON_SIZES = {"Pack", "ConcatV2", "Prod", "Mul", "AddV2", "Identity"}
+
+
+class Bridges:
+    def __init__(self, body: Body) -> None:
+        self._weights = find_weights(body)
+        self._users: dict[Node, list[Node | None]] = defaultdict(list)  # None is the caller.
+        for source, _ in body.results:
+            self._users[source].append(None)
+        # What is computed from the shapes of floats. Either runtime can compute these for itself.
+        self.sizes: set[Node] = set()
+        for node in body.nodes:
+            for source, _ in node.inputs:
+                self._users[source] += [node] * (node.op != "Shape")
+            if node not in self._weights and self._is_size(node):
+                self.sizes.add(node)
+        self._rounded = self._leading_to(body, _ROUNDING, {*SUMS, *MOVES, "Mul", "SelectV2"})
+        self._scores = self._leading_to(body, {"Softmax"}, {*SUMS, "Identity"})
+
+    def _is_size(self, node: Node) -> bool:
+        sources = [source for source, _ in node.inputs]
+        known = [each in self.sizes or each in self._weights for each in sources]
+        if node.op == "Shape":
+            return bool(node.attr("T").type == FLOAT32)
+        if node.op in ("GatherV2", "StridedSlice"):
+            return sources[0] in self.sizes and all(each in self._weights for each in sources[1:])
+        if node.op == "LogicalAnd":  # Keras broadcasts a mask so.
+            return not self.sizes.isdisjoint(sources)
+        if node.op == "Fill":
+            return all(known) and node.attr("T").type == _BOOL
+        return node.op in _ON_SIZES and all(known) and node.attr("T").type in (_INT32, _INT64)
+
+    def _leading_to(self, body: Body, ends: set[str], through: set[str]) -> set[Node]:
+        """The nodes from which every path reaches one of `ends`, past only ops in `through`."""
+        found: set[Node] = set()
+        for node in reversed(body.nodes):
+            users = self._users[node]
+            if all(u and (u.op in ends or (u.op in through and u in found)) for u in users):
+                found.add(node)
+        return found
+
+    def joins(self, node: Node, regions: Regions) -> bool:
+        """For a float op with an operand from a region."""
+        sources = [source for source, _ in node.inputs]
+        data = [each for each in sources if each not in self._weights]
+        if node.op in ("Reshape", "Transpose"):
+            return sources[1] in self.sizes
+        if node.op == "SelectV2":
+            return (
+                node in self._scores
+                and sources[1] in regions.nodes
+                and _number(sources[2]) is not None
+            )
+        # Only where the next step rounds anyway may a product or a quotient lose its last bit.
+        if node.op == "Mul" and node in self._rounded:
+            return True
+        if node.op == "RealDiv":
+            return node in self._rounded and abs(_number(sources[1]) or 0) >= 1
+        if not regions.nodes.issuperset(data):
+            return False
+        if node.op == "Pow":
+            return _number(sources[1]) in (2, 3)
+        if node.op == "Maximum":
+            return _number(sources[1]) is not None
+        if node.op == "Rsqrt":
+            return _is_positive(sources[0])
+        return node.op in _ON_REGION
+
+    def limit(self, ref: Ref, nodes: list[Node]) -> float:
+        """How large the values of an input or weight of these nodes may be."""
+        users = [node for node in nodes if ref in node.inputs and node.op != "Shape"]
+        if all(each.op == "SelectV2" and each.inputs[1] != ref for each in users):
+            return _LARGEST_SELECTED
+        if all(each.op in SUMS and each in self._scores for each in users):
+            return _LARGEST_ADDED
+        return LARGEST
+
+
+def _number(node: Node) -> float | None:
+    """The value of a float32 operand, if it is a scalar constant."""
+    if node.op == "Cast":
+        node = node.inputs[0][0]
+    if node.op != "Const":
+        return None
+    tensor = node.attr("value").tensor
+    if tensor.dtype not in (FLOAT32, _INT32) or tensor.tensor_shape.dim or tensor.tensor_content:
+        return None
+    return float([*tensor.float_val, *tensor.int_val, 0][0])  # A zero may be left out.
+
+
+def _is_positive(node: Node) -> bool:
+    """As a variance plus epsilon is."""
+    if node.op not in ("Add", "AddV2"):
+        return False
+    (variance, _), (epsilon, _) = node.inputs
+    if variance.op == "Maximum":
+        at_least_zero = _number(variance.inputs[1][0]) == 0
+    else:
+        at_least_zero = variance.op == "Mean" and variance.inputs[0][0].op in _SQUARES
+    return at_least_zero and (_number(epsilon) or 0) >= 1e-20
