@@ -65,7 +65,7 @@ def measure(workloads: Path, scratch: Path, count: int) -> None:
     print(
         f"{count} models: ready in {ready:.1f} s; {loaded} loaded in {memory / 1e6:.0f} MB; "
         f"a cold call {median(times[-300:]) * 1e3:.0f} ms; idle {idle:.0%} of a core; "
-        f"a hot model's p99 {quiet.p99_ms:.1f} ms quiet and {churning.p99_ms:.1f} ms in churn; "
+        f"a hot model's p99 {quiet.p99_ms:.2f} ms quiet and {churning.p99_ms:.2f} ms in churn; "
         f"a page of the status {listing * 1e3:.0f} ms"
     )
 

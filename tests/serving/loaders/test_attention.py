@@ -100,7 +100,8 @@ def test_a_nan_that_moderate_values_make_is_not_hidden(step, tmp_path):
 
     split, plain = both(tmp_path, function, ROWS, w=tf.Variable(np.eye(8, dtype="f")))
     x = np.float32([[-30] * 8, [0] * 8])
-    assert np.isnan(expected := outcome(plain, x)).any()
+    expected = outcome(plain, x)
+    assert np.isnan(expected).any()
     np.testing.assert_allclose(outcome(split, x), expected, 1e-4)
 
 
