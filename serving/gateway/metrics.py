@@ -1,6 +1,9 @@
 """One gateway's series. A call only appends its times; they are counted in bulk, later."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -15,11 +18,14 @@ from serving.protocol.tfs.codecs import GrpcMultiInference
 
 _TF = ":tensorflow:serving:"
 _SIZES = 2.0 ** np.arange(14)
+_WAITING_CALLS = 128
+_Key = tuple[str, Any, type[Codec], str]  # With a model, its version and a signature.
 
 
 class Metrics:
     def __init__(self) -> None:
-        self._times: dict[tuple[str, Any, type[Codec], str], list[float]] = {}
+        self._times: dict[_Key, list[float]] = {}
+        self._waiting: dict[_Key, list[float]] = {}  # Collected, but in no series yet.
         self._table = Table()
         self.traffic: dict[tuple[str, int], Tally] = {}
         self.splits: dict[tuple[str, int], list[float]] = {}
@@ -130,38 +136,48 @@ class Metrics:
                 self._padding.add((str(size),), (run - given)[run == size])
 
     def collect(self, table: Table) -> None:
+        """Sum up the new calls for the watcher. Their series wait for more of them, or a scrape."""
         times, self._times = self._times, {}
-        for (model, version, codec, signature), pairs in times.items():
-            columns = np.array(pairs).reshape(-1, 4).T
-            whole, run = columns[:2] * 1e6
-            sums = np.append(len(whole), columns.sum(1)) + self.splits.get((model, version), 0)
-            self.splits[model, version] = sums.tolist()
-            if codec is not GrpcMultiInference:
-                api = codec.operation.lower() if codec.protocol == "REST" else codec.operation
-                self._count.add((model, "OK"), len(whole))
-                self._latency.add((model, api, codec.protocol), whole)
-            self._runtime.add((model, codec.operation, "TF1"), run)
-            self._by_version.add((model, str(version), signature, "OK"), len(whole))
-            self._seconds.add((model, str(version), signature), whole / 1e6)
-            buckets, counts = np.unique(
-                np.ceil(np.log(whole) / np.log(BUCKET_RATIO)), return_counts=True
-            )
-            spread = dict(zip(buckets.astype(int).tolist(), counts.tolist(), strict=True))
-            self.traffic.setdefault((model, version), Tally()).add(Tally(len(whole), times=spread))
+        for key, figures in times.items():
+            columns, version = np.array(figures).reshape(-1, 4).T, key[:2]
+            sums, before = [len(columns[0]), *columns.sum(1).tolist()], self.splits.get(version)
+            self.splits[version] = list(map(add, sums, before)) if before else sums
+            buckets = np.ceil(np.log(columns[0] * 1e6) / math.log(BUCKET_RATIO)).astype(int)
+            spread = dict(Counter(buckets.tolist()))
+            self.traffic.setdefault(version, Tally()).add(Tally(len(buckets), times=spread))
+            self._waiting.setdefault(key, []).extend(figures)
+            if len(self._waiting[key]) > 4 * _WAITING_CALLS:
+                self._add_to_series(key)
         if table is not self._table:
             self._follow(self._table, table)
             self._table = table
+
+    def _add_to_series(self, key: _Key) -> None:
+        model, version, codec, signature = key
+        whole, run = np.array(self._waiting.pop(key)).reshape(-1, 4).T[:2] * 1e6
+        if codec is not GrpcMultiInference:
+            api = codec.operation.lower() if codec.protocol == "REST" else codec.operation
+            self._count.add((model, "OK"), len(whole))
+            self._latency.add((model, api, codec.protocol), whole)
+        self._runtime.add((model, codec.operation, "TF1"), run)
+        self._by_version.add((model, str(version), signature, "OK"), len(whole))
+        self._seconds.add((model, str(version), signature), whole / 1e6)
 
     def _follow(self, old: Table, new: Table) -> None:
         """Drop the series of forgotten versions, and of models that have been evicted."""
         changed = {n for n, model in new.models.items() if model is not old.models.get(n)}
         gone = old.models.keys() - new.models.keys()
+        unloaded = {name for name in gone if name in old.on_demand}
         known = {(n, str(each.version)) for n in changed for each in new.models[n].statuses}
+        for key in [each for each in self._waiting if each[0] in changed or each[0] in gone]:
+            if key[0] in unloaded:
+                del self._waiting[key]
+            elif (key[0], str(key[1])) not in known:
+                self._add_to_series(key)  # Its calls still count for the model.
         for metric in (self._by_version, self._seconds):
             for labels in [each for each in metric.series if each[0] in changed or each[0] in gone]:
                 if labels[:2] not in known:
                     del metric.series[labels]
-        unloaded = {name for name in gone if name in old.on_demand}
         for metric in self._by_model if unloaded else ():
             for labels in [each for each in metric.series if each[0] in unloaded]:
                 del metric.series[labels]
@@ -171,6 +187,8 @@ class Metrics:
     def families(
         self, table: Table, dispatchers: Mapping[str, Dispatcher], dropped_logs: int
     ) -> list[Family]:
+        for key in list(self._waiting):
+            self._add_to_series(key)
         queued = Numbers(
             "tenserve_queued_requests",
             "Calls waiting at this gateway.",
