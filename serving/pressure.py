@@ -13,12 +13,13 @@ from serving import machine
 _PROBE_SECONDS, _PROBES = 0.05, 40
 _LATE_SECONDS = 0.0004  # A thread that wakes later than this has waited for the GIL.
 _SATURATED = 0.7
+BUSY = 0.85  # The share of a core at which one thread is the limit.
 # A swap runs two sets of replicas at once.
 _MEMORY_MARGIN = 3
 
 
 class Room:
-    """Each reading covers the time since the last. It is slow to take, so it is kept a while."""
+    """Each reading covers the time since the last, and is kept a while."""
 
     def __init__(self) -> None:
         self.cpus, self._room = machine.cpus(), 0
@@ -28,13 +29,17 @@ class Room:
         times = psutil.cpu_times(percpu=True)
         return sum(times[cpu].idle for cpu in os.sched_getaffinity(os.getpid()) if cpu < len(times))
 
-    def read(self) -> int:
-        """How many more processes like this one would find a core and memory."""
+    def read(self, needed: bool) -> int:
+        """How many more processes like this one would find a core and memory, if needed."""
         if (now := time.monotonic()) - self._at > 0.5:
-            idle, used = self._idle_seconds(), psutil.Process().memory_info()
-            cores = (idle - self._idle) / (now - self._at)
-            copies = machine.free_memory() / (_MEMORY_MARGIN * (used.rss - used.shared))
-            self._at, self._idle, self._room = now, idle, int(min(cores, copies))
+            idle = self._idle_seconds()
+            room = int((idle - self._idle) / (now - self._at)) if needed else 0
+            if room:  # Only then, since reading the free memory stalls calls for 2 ms.
+                used = psutil.Process().memory_info()
+                room = min(
+                    room, machine.free_memory() // (_MEMORY_MARGIN * (used.rss - used.shared))
+                )
+            self._at, self._idle, self._room = now, idle, room
         return self._room
 
 

@@ -70,13 +70,14 @@ def predict(args: Namespace) -> None:
 
 
 def wait(args: Namespace) -> None:
-    deadline, said = time.monotonic() + args.timeout, ""
+    deadline, said, quiet_until = time.monotonic() + args.timeout, "", 0.0
     given = args.body and _given_body(args.body)
     while why := _why_not_available(args):
         if time.monotonic() > deadline:
             raise ServingError(Code.DEADLINE_EXCEEDED, f"After {args.timeout:g} s: {why}")
-        if why != said:
-            print(printable(f"Waiting: {(said := why)}"), file=sys.stderr)
+        if why != said and time.monotonic() > quiet_until:  # A rollout's counts keep changing.
+            said, quiet_until = why, time.monotonic() + 3
+            print(printable(f"Waiting: {why.strip()}"), file=sys.stderr)
         time.sleep(0.25)
     try:
         if not args.no_predict:

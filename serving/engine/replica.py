@@ -219,7 +219,7 @@ class Replica:
             lines=tuple(self._lines),
             faulted=self._faulted,
             memory=psutil.Process().memory_info().rss,
-            room=self._room.read() * self._gil.is_saturated() if self._assignment.own else 0,
+            room=self._room.read(self._gil.is_saturated()) if self._assignment.own else 0,
         )
         try:
             orders = unpack(Orders, await self._ask_watcher("check_in", pack(report), seconds=5))

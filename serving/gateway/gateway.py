@@ -99,11 +99,8 @@ class Gateway:
             self._name, self.plane.table.serial, bool(self._ports), self._problem
         )
         report.stopped, report.port_taken = self._serving.done(), self._port_taken
-        report.busy, report.room, report.cpus = (
-            self._load.read(),
-            self._room.read(),
-            self._room.cpus,
-        )
+        report.busy, report.cpus = self._load.read(), self._room.cpus
+        report.room = self._room.read(report.busy > pressure.BUSY)
         report.takes_changes = True
         self.plane.survey(report)
         if not self._news:

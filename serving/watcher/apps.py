@@ -10,10 +10,11 @@ from serving.config.settings import Listener, Settings
 from serving.core.reports import SIBLING, Assignment, GatewayReport, Staging, first_sibling
 from serving.core.specs import Reservation
 from serving.lifecycle.fleet import Cluster, Fleet, Host
+from serving.pressure import BUSY
 
 # A gateway outlives its node's last replica by this long, so that a swap does not close it.
 _GATEWAY_LINGER_SECONDS = 20.0
-_BUSY, _IDLE = 0.85, 0.4  # Shares of a core.
+_IDLE = 0.4  # A share of a core.
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class Apps:
         count = max(self._counts.get(name, 1), known)
         if asked := self._settings.listener.gateways_per_node:
             count = asked if listening else count  # The first binds the ports.
-        elif len(listening) == count and all(e.room and e.busy > _BUSY for e in listening):
+        elif len(listening) == count and all(e.room and e.busy > BUSY for e in listening):
             count = max(count, min(count + min(count, listening[0].room), listening[0].cpus // 2))
         self._counts[name] = count
         return count
@@ -110,7 +111,7 @@ class Apps:
     def balance(self, report: GatewayReport) -> tuple[bool, bool]:
         """Whether a gateway has siblings, and whether one is so idle that it should take more."""
         loads = [each.busy for each in self._siblings(report.name)]
-        return len(loads) > 1, len(loads) > 1 and report.busy > _BUSY and min(loads) < _IDLE
+        return len(loads) > 1, len(loads) > 1 and report.busy > BUSY and min(loads) < _IDLE
 
     def wanted(self, now: float) -> Wanted:
         fleet = self._fleet

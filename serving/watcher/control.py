@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 from serving.core.routes import Table
@@ -40,7 +39,6 @@ class Control:
         self._saved: object = None
         self._ticks, self._ticked, self._closed = 0, asyncio.Event(), False
         self.recent_tables: dict[int, Table] = {}  # By their serial numbers.
-        self.after_tick: Callable[[], object] = lambda: None
 
     def wake(self) -> None:
         self._wake.set()
@@ -85,7 +83,6 @@ class Control:
             last = now
             await self._tick(now)
             self._ticks += 1
-            self.after_tick()
             self._ticked.set()
             self._ticked = asyncio.Event()
             took = time.time() - now

@@ -96,7 +96,7 @@ class Demand:
         why = next(filter(None, problems), "No version is wanted.")
         raise unusable(f"{name} cannot load: {why}")
 
-    def wake_parts(self) -> None:
+    async def wake_parts_forever(self) -> None:
         """Those that a composite waits for."""
 
         async def rouse(name: str) -> None:
@@ -105,11 +105,12 @@ class Demand:
             await asyncio.sleep(1)
             del self._for_parts[name]
 
-        for name in (
-            self._controller.parts.used & self._controller.catalog.names
-        ) - self._for_parts.keys():
-            if not self.is_awake(name):
-                self._for_parts[name] = asyncio.create_task(rouse(name))
+        while True:
+            await self._control.next_tick()
+            used = self._controller.parts.used & self._controller.catalog.names
+            for name in used - self._for_parts.keys():
+                if not self.is_awake(name):
+                    self._for_parts[name] = asyncio.create_task(rouse(name))
 
     async def look(self, name: str) -> Model:
         """What would be served, from the files as they are."""

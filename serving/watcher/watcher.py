@@ -35,12 +35,12 @@ class Watcher:
         self._control = Control(controller, origin, backend, pollers, self._log)
         self._reloads = Reloads(self._control)
         self._demand = Demand(self._control, self._root)
-        self._control.after_tick = self._demand.wake_parts
         self.admin = Admin(self._control, self._reloads, self._root, self._demand)
         self._stopping = False
         self._log.add(Line(logging.WARNING, note) for note in notes)
         jobs = self._control.tick_forever, self._control.act_forever, self._reloads.poll_file
-        self._tasks = [asyncio.create_task(job()) for job in (*jobs, self._root.follow)]
+        more = self._root.follow, self._demand.wake_parts_forever
+        self._tasks = [asyncio.create_task(job()) for job in (*jobs, *more)]
 
     async def started(self) -> None:
         """Returns once its first apps are deployed, or Serve's controller seems to be away."""
