@@ -95,11 +95,13 @@ class Settings:
     def load_options(self, model: ModelConfig) -> LoadOptions:
         cpus, gpus = model.resources.cpus, model.resources.gpus
         gpus = self.config.replica_gpus if gpus is None else gpus
+        # Converting a network takes seconds, for which a cold call would wait.
+        openvino = self.config.openvino and not self.config.loads_on_demand(model)
         return replace(
             self.load,
             freeze=self.load.freeze if model.freeze is None else model.freeze,
             shards=model.shards,
-            openvino=self.config.openvino if model.openvino is None else model.openvino,
+            openvino=openvino if model.openvino is None else model.openvino,
             op_libraries=self.config.op_libraries + model.op_libraries,
             cpus=self.config.replica_cpus if cpus is None else cpus,
             gpu_memory_fraction=self.load.gpu_memory_fraction or min(gpus or 0, 1),

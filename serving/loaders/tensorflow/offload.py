@@ -133,6 +133,9 @@ class Split:
         self._limits = [cut.limits[ref] for ref in cut.inputs]
         self._seen: set[Shapes] = set()
         self._agree = _agree
+        self._on_tensorflow = cache(
+            partial(session.compile, self._feeds, self._outputs, self._prefix)
+        )
         self._same: dict[str, str] = {}
         if cut.is_all:  # TensorFlow need not run, only to pass tensors on.
             for name, ref in zip(inputs + fetches, cut.inputs + body.results, strict=True):
@@ -146,7 +149,8 @@ class Split:
         given, other = self._before(samples[0]), self._before(samples[-1])
         if not given or () in _shapes(given):
             raise unusable("an input of its dense region has no rows")
-        self._specs, self._largest = list(map(_spec, given, other)), [each.size for each in given]
+        self._specs = list(map(_spec, given, other))
+        self._largest = list(map(_extent, given, self._specs))
         self._max_shapes = _MAX_SEQUENCE_SHAPES if _vary(self._specs) else _MAX_SHAPES
         self._verdicts = {_kind(_shapes(given)): True}
         self.network = converter.network(cut, self._specs, "f32")
@@ -158,8 +162,7 @@ class Split:
         prefix = copies.add_alone(self._session, copy, self._outputs)
         region = self._session.compile(inputs, self._outputs, prefix)
         random = np.random.default_rng(0)
-        noise = [random.uniform(-1, 1, each.shape).astype(np.float32) for each in given]
-        noise = [n > -0.5 if g.dtype == bool else n for n, g in zip(noise, given, strict=True)]
+        noise = [np.asarray(random.uniform(-1, 1, each.shape), each.dtype) for each in given]
         for values, one_thread in (given, False), (noise, False), (noise, True):
             if not _agree(region(values), self.network(values, one_thread)):
                 raise unusable("OpenVINO's results differ")
@@ -182,23 +185,29 @@ class Split:
         after = self._session.compile(self._feeds + self._outputs, fetches, self._prefix)
 
         def call(one_thread: bool, values: Sequence[Tensor]) -> list[Tensor]:
-            got = None
             with suppress(RuntimeError, *runtime.ERRORS):
-                given = self._before(values)
-                if self._suits(given) and self._verdicts.get(kind := _kind(_shapes(given)), True):
-                    results = self.network(given, one_thread)
-                    if all(np.isfinite(each).all() for each in results):
-                        got = after([*values, *results])
-                        if kind in self._verdicts:
-                            return got
-            expected = whole()(values)
-            if got:  # The first call of its length, which the two runtimes might treat differently.
-                self._verdicts[kind] = self._agree(expected, got)
-                if self.paged:
-                    self.paged.evict()
-            return expected
+                if results := self._run_region(values, one_thread):
+                    return after([*values, *results])
+            return whole()(values)
 
         return [(partial(call, each), each) for each in (False, True)]
+
+    def _run_region(self, values: Sequence[Tensor], one_thread: bool) -> list[Tensor] | None:
+        """None if the whole call is for TensorFlow."""
+        given = self._before(values)
+        if not (self._suits(given) and self._verdicts.get(kind := _kind(_shapes(given)), True)):
+            return None
+        results = self.network(given, one_thread)
+        if not all(np.isfinite(each).all() for each in results):
+            return None
+        if self._verdicts.get(kind):
+            return results
+        # The first call of its length, which the two runtimes might treat differently.
+        expected = self._on_tensorflow()(values)
+        self._verdicts[kind] = self._agree(expected, results) and self._verdicts.get(kind, True)
+        if self.paged:
+            self.paged.evict()
+        return expected
 
     def _suits(self, given: list[Tensor]) -> bool:
         """OpenVINO keeps code for each shape that it has seen, and memory for the largest."""
@@ -207,11 +216,18 @@ class Split:
         if (shapes := _shapes(given)) in self._seen:
             return True
         for tensor, spec, largest in zip(given, self._specs, self._largest, strict=True):
-            if not spec.fits(tensor.shape) or tensor.size > max(_MAX_VALUES, largest):
+            if not spec.fits(tensor.shape) or _extent(tensor, spec) > max(_MAX_VALUES, largest):
                 return False
         if len(self._seen) < self._max_shapes:
             self._seen.add(shapes)
         return shapes in self._seen
+
+
+def _extent(tensor: Tensor, spec: TensorSpec) -> int:
+    """Its values, or those of two heads' attention scores, which grow as its length squared."""
+    sizes = zip(tensor.shape[1:], (spec.shape or ())[1:], strict=True)
+    length = max((size for size, declared in sizes if declared < 0), default=0)
+    return max(tensor.size, 2 * len(tensor) * length**2)
 
 
 def _spec(one: Tensor, other: Tensor) -> TensorSpec:

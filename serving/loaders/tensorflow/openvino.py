@@ -53,6 +53,8 @@ class Network:
             "INFERENCE_NUM_THREADS": cpus,
             "ENABLE_HYPER_THREADING": True,
             "ENABLE_CPU_PINNING": False,
+            # With several streams, these fused kernels give wrong results after a change of shape.
+            "SNIPPETS_MODE": "DISABLE",
         }
         if sequences:
             settings["CPU_RUNTIME_CACHE_CAPACITY"] = str(_CACHED_KERNELS)

@@ -12,7 +12,6 @@ from serving.core.tensors import (
     Independence,
     Run,
     Signature,
-    Tensor,
     Tensors,
     is_float,
     within_rounding,
@@ -130,18 +129,16 @@ class Optimizer:
             longer[key] = token.take([0] * _TYPICAL_LENGTH, axis)
         return [(name, longer, outputs)]
 
-    def _lengths(self, run: Run) -> list[list[Tensor]]:
-        """A run's inputs, and for a model of sequences, the same one step shorter."""
+    def _shorter(self, run: Run) -> list[Run]:
+        """For a model of sequences, the same run one step shorter, if that works."""
         name, inputs, outputs = run
-        free, samples = _free_axes(self.signatures[name], inputs), [list(inputs.values())]
+        free = _free_axes(self.signatures[name], inputs)
         if free and all(len(axes) == 1 for axes in free.values()):
-            shorter = inputs | {
-                key: np.delete(inputs[key], -1, axes[0]) for key, axes in free.items()
-            }
+            cut = {key: np.delete(inputs[key], -1, axes[0]) for key, axes in free.items()}
             with suppress(ServingError):
-                self.run(name, shorter, outputs)
-                samples.append(list(shorter.values()))
-        return samples
+                self.run(*(shorter := (name, inputs | cut, outputs)))
+                return [shorter]
+        return []
 
     def _to_time(self, run: Run) -> dict[int, Run]:
         """By their rows, the sample and a batch of it. Empty if both are too quick to gain."""
@@ -159,11 +156,12 @@ class Optimizer:
     def _try_openvino(
         self, converter: offload.Converter, runs: list[Run], timed: dict[int, Run]
     ) -> str:
-        name = runs[0][0]
-        runs = runs + list(timed.values())[1:]
+        name, shorter = runs[0][0], self._shorter(runs[0])
+        samples = [list(run[1].values()) for run in (runs[0], *shorter)]
+        runs = runs + shorter + list(timed.values())[1:]
         expected = [self.run(*run) for run in runs]
         before = {rows: measure(self.run, run) for rows, run in timed.items()}
-        split = offload.Split(converter, name, self._lengths(runs[0]))
+        split = offload.Split(converter, name, samples)
         self._set(name, split=split, tensorflow=False)
         precision = "float32"
         if wants_bfloat16(self.options) and openvino.has_bfloat16():

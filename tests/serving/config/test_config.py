@@ -317,3 +317,13 @@ def test_negative_numbers_that_tensorflow_serving_takes():
         0,
     )
     assert settings.load_options(model).op_libraries == ("a", "/b.so", "c")
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [({}, False), ({"openvino": True}, True), ({"load_on_demand": False}, True)],
+)
+def test_a_cold_call_waits_for_openvino_only_if_its_model_asks(asked, expected):
+    settings = read_settings(ServerConfig.read({"load_on_demand": True, "models": []}))
+    model = ModelConfig(name="m", base_path="/m", **asked)
+    assert settings.load_options(model).openvino is expected

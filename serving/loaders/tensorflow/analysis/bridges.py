@@ -1,9 +1,10 @@
 """The ops between two stretches of dense layers that let another runtime run both in one piece.
 
-They are those of pooling, layer normalization, GELU and masked attention. None can make a NaN out
-of moderate values, which an activation in the other runtime might then hide.
+They are those of pooling, layer normalization, GELU and masked attention. An activation there may
+hide a NaN, so an op is admitted only in a form that makes none from moderate values.
 """
 
+import math
 from collections import defaultdict
 
 from serving.loaders.tensorflow.analysis.dense import MOVES, PRODUCTS, SUMS, Regions, find_weights
@@ -13,9 +14,10 @@ FLOAT32, _INT32, _INT64, _BOOL = 1, 3, 9, 10
 # No larger value may enter a region: its activations may turn an overflow's NaN into 0.
 LARGEST = 1e9
 # But for masks, which go straight to a softmax. One that is added must leave room for the sum.
-_LARGEST_ADDED, _LARGEST_SELECTED = 1e32, 3e38
+_LARGEST_ADDED, _LARGEST_SELECTED = 1e32, 3.4028234663852886e38
 _SQUARES = {"Square", "SquaredDifference"}
-_ON_REGION = {"Pad", "Mean", "ConcatV2", "Softmax", "Mul", "Neg", "Erf", "Erfc", *_SQUARES}
+_ON_REGION = {"Pad", "Mean", "ConcatV2", "Softmax", "Mul", "Neg"}
+_AFTER_A_CUBE = ["Mul", "AddV2", "Mul", "Tanh"]
 _ROUNDING = {"Softmax", "Erf", "Erfc", *PRODUCTS}
 _ON_SIZES = {"Pack", "ConcatV2", "Prod", "Mul", "AddV2", "Identity"}
 
@@ -34,6 +36,9 @@ class Bridges:
             if node not in self._weights and self._is_size(node):
                 self.sizes.add(node)
         self._rounded = self._leading_to(body, _ROUNDING, {*SUMS, *MOVES, "Mul", "SelectV2"})
+        self._summed = self._leading_to(body, PRODUCTS, {*SUMS, *MOVES, "Mul"})
+        self._gates = self._leading_to(body, {"Mul"}, SUMS)
+        self._variances = self._leading_to(body, {"Rsqrt"}, {*SUMS, "Mean", "Maximum"})
         self._scores = self._leading_to(body, {"Softmax"}, {*SUMS, "Identity"})
 
     def _is_size(self, node: Node) -> bool:
@@ -61,29 +66,41 @@ class Bridges:
     def joins(self, node: Node, regions: Regions) -> bool:
         """For a float op with an operand from a region."""
         sources = [source for source, _ in node.inputs]
-        data = [each for each in sources if each not in self._weights]
         if node.op in ("Reshape", "Transpose"):
             return sources[1] in self.sizes
         if node.op == "SelectV2":
-            return (
-                node in self._scores
-                and sources[1] in regions.nodes
-                and _number(sources[2]) is not None
-            )
-        # Only where the next step rounds anyway may a product or a quotient lose its last bit.
-        if node.op == "Mul" and node in self._rounded:
-            return True
-        if node.op == "RealDiv":
-            return node in self._rounded and abs(_number(sources[1]) or 0) >= 1
-        if not regions.nodes.issuperset(data):
+            filler = _number(sources[2])
+            finite = filler is not None and math.isfinite(filler)
+            return finite and node in self._scores and sources[1] in regions.nodes
+        if node.op == "Mul" and any(each.op == "Softmax" for each in sources):
+            return node in self._rounded  # A mask again.
+        if not regions.nodes.issuperset(each for each in sources if each not in self._weights):
             return False
-        if node.op == "Pow":
-            return _number(sources[1]) in (2, 3)
-        if node.op == "Maximum":
-            return _number(sources[1]) is not None
-        if node.op == "Rsqrt":
-            return _is_positive(sources[0])
-        return node.op in _ON_REGION
+        return node.op in _ON_REGION or self._is_in_a_layer(node, sources)
+
+    def _is_in_a_layer(self, node: Node, sources: list[Node]) -> bool:
+        """Elsewhere these ops could overflow, or lose what a later step depends on."""
+        match node.op:
+            case "Square" | "SquaredDifference" | "Maximum":
+                return node in self._variances
+            case "Rsqrt":
+                return _is_positive(sources[0])
+            case "RealDiv":  # Where the next step rounds anyway.
+                return node in self._rounded and abs(_number(sources[1]) or 0) >= 1
+            case "Erf" | "Erfc":  # Near 0 their results are coarse, which a GELU's sum absorbs.
+                return node in self._gates and node in self._summed
+            case "Pow":
+                steps = self._following(node, len(_AFTER_A_CUBE))
+                in_gelu = [each.op for each in steps] == _AFTER_A_CUBE
+                return in_gelu and _number(sources[1]) == 3 and node.inputs[0] in steps[1].inputs
+        return False
+
+    def _following(self, node: Node, most: int) -> list[Node]:
+        """Its only user, the only user of that, and so on."""
+        match self._users[node]:
+            case [Node() as user] if most:
+                return [user, *self._following(user, most - 1)]
+        return []
 
     def limit(self, ref: Ref, nodes: list[Node]) -> float:
         """How large the values of an input or weight of these nodes may be."""

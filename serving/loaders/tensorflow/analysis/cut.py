@@ -40,6 +40,8 @@ def find_cut(body: Body) -> Cut | None:
     nodes = [node for node in body.nodes if node in inside]
     given = dict.fromkeys(ref for node in nodes for ref in node.inputs if ref[0] not in inside)
     used = [ref for node in body.nodes if node in outside for ref in node.inputs] + body.results
+    # A variance that overflows is a NaN, which a maximum may hide. As an output, it is seen.
+    used += [ref for node in nodes if node.op == "Maximum" for ref in node.inputs]
     weights = [ref for ref in given if ref[0] in regions.weights]
     variables = (each for source, _ in weights for each in regions.weights[source])
     rest = outside | (set(body.nodes) - inside)
