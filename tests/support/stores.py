@@ -5,10 +5,11 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from s3fs import S3FileSystem
 
-from tests.support.server import BIN, free_port, is_open, program, until
+from tests.support.server import free_port, is_open, program, until
 
 # Azurite's documented development account.
 AZURITE_KEY = (
@@ -31,7 +32,7 @@ def running(command, port, **options):
 def s3_server():
     S3FileSystem.clear_instance_cache()  # One that is kept would call the last server.
     port = free_port()
-    with running([BIN / "moto_server", "-H", "127.0.0.1", "-p", port], port):
+    with running([sys.executable, "-P", Path(__file__).with_name("s3.py"), port], port):
         yield port
 
 
