@@ -46,6 +46,7 @@ class Host:
     replicas: dict[str, tuple[float, ReplicaReport]] = field(default_factory=dict)
     closed: bool = False  # Takes no more versions.
     suspects: set[str] = field(default_factory=set)  # Instances that had calls when it died.
+    call_blamed: bool = False  # It died during a call that ran alone.
     most_loaded: int = 0
     settled_memory: int = 0  # Its memory when it first held that many.
     on_demand: bool = False  # Its versions come and go, apart from those that stay.
@@ -212,11 +213,8 @@ class Fleet:
         if before is None and host.shared:
             # The last one has died, unless Serve is moving the host off a node that drains.
             host.replicas = {k: v for k, v in host.replicas.items() if v[1].address.node != node}
-            host.most_loaded, suspects, host.suspects = 0, host.suspects, set()
-            host.first_memory = host.departed_bytes = 0
-            # Any others are told apart as their calls are tried again, one at a time.
-            if report.faulted and not report.crashed and len(suspects) == 1:
-                self.hear_loss(suspects.pop(), alone=True)
+            host.most_loaded = host.first_memory = host.departed_bytes = 0
+            self._find_culprits(host, report)
         kept = replace(report, infos={}, lines=(), known=frozenset())
         host.replicas[name] = now, kept
         if len(report.loaded) > host.most_loaded:
@@ -229,18 +227,30 @@ class Fleet:
         for key in concerned & host.specs.keys():
             tenant = self.tenants[host.specs[key].model][key]
             tenant.progress_at, tenant.info = now, tenant.info or report.infos.get(key)
-            tenant.culprit |= key in report.crashed
             if tenant.began_at is None and (key in report.loading or key in report.loaded):
                 tenant.began_at = now
         return {host.specs[key].model for key in concerned & host.specs.keys()}
 
+    def _find_culprits(self, host: Host, successor: ReplicaReport) -> None:
+        """Mark the versions whose load or call may have crashed a shared host's last replica."""
+        for key, tenant in self._tenants(host).items():
+            # Calls are tried again while neighbours, which have loaded well before, load again.
+            tenant.culprit |= key in successor.crashed and not (host.call_blamed and tenant.info)
+        # Several suspects are told apart as their calls are tried again, one at a time.
+        if successor.faulted and not successor.crashed and len(host.suspects) == 1:
+            self.hear_loss(host.suspects.pop(), alone=True)
+        host.suspects, host.call_blamed = set(), False
+
     def orders(self, report: ReplicaReport) -> Orders:
         if not (host := self.hosts.get(report.host)):
             return Orders()
+        tenants = self._tenants(host)
+        # A culprit moves out at the next tick, and must not crash this replica before that.
+        unknown = (key for key in host.specs if not (key in report.known or tenants[key].culprit))
         return Orders(
             keep=frozenset(host.specs),
-            load={key: spec for key, spec in host.specs.items() if key not in report.known},
-            describe=frozenset(key for key, each in self._tenants(host).items() if not each.info),
+            load={key: host.specs[key] for key in unknown},
+            describe=frozenset(key for key, each in tenants.items() if not each.info),
             revision=host.revision,
             replacing=any(each.loaded - report.known for each in host.reports()),
         )
@@ -280,7 +290,7 @@ class Fleet:
         for host in self.hosts.values():
             if host.shared and instance in host.specs:
                 if alone:
-                    self._tenants(host)[instance].culprit = True
+                    self._tenants(host)[instance].culprit = host.call_blamed = True
                     return {host.specs[instance].model}
                 host.suspects.add(instance)
         return set()
@@ -334,7 +344,7 @@ def _concerned(before: ReplicaReport | None, report: ReplicaReport, host: Host) 
     ):
         return set(host.specs)
     changed = (before.loading ^ report.loading) | (before.loaded ^ report.loaded)
-    return {*changed, *report.failures, *before.failures, *report.crashed}
+    return {*changed, *report.failures, *before.failures}
 
 
 def _models(host: Host) -> set[str]:

@@ -241,11 +241,9 @@ def test_loads_that_crash_or_never_end(site):
 
 def test_versions_that_crash_a_shared_replica_move_out(site):
     names = "calm", "on_call", "on_load"
-    (
-        faulty(site.folder / "calm", 1),
-        faulty(site.folder / "on_call", 1, "crash on 13"),
-        faulty(site.folder / "on_load", 1),
-    )
+    for name in names:
+        faulty(site.folder / name, 1, "crash on 13" * (name == "on_call"))
+    crashes = site.log().count("A replica of")
     write_config(
         site.config,
         [
@@ -267,7 +265,9 @@ def test_versions_that_crash_a_shared_replica_move_out(site):
     assert site.predict("on_call", [13]).status == 503
     until(lambda: not site.version("on_call", 1)["shared"])
     assert site.predict("calm", [2]).status == 200
-    assert site.version("calm", 1)["shared"]
+    assert site.version("calm", 1)["shared"] and site.version("on_load", 1)["shared"]
+    until(lambda: "on_call version 1: may have crashed" in site.log())
+    assert site.log().count("A replica of") == crashes + 2
 
 
 def test_an_exception_in_a_plugin_leaves_a_traceback_but_no_payload(site):

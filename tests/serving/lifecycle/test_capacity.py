@@ -56,6 +56,31 @@ def test_only_the_version_that_crashed_a_shared_replica_moves_out(
 
 
 @pytest.mark.parametrize(
+    ("called", "loading", "left_out"),
+    [
+        pytest.param([], ["m1"], {"m1"}, id="a load"),
+        pytest.param(["m0"], [], {"m0"}, id="a call"),
+        pytest.param(["m0"], ["m1", "m2"], {"m0"}, id="a call, while neighbours load again"),
+        pytest.param(["m0"], ["m1", "new"], {"m0", "new"}, id="a call, or a first load"),
+    ],
+)
+def test_the_next_shared_replica_loads_all_but_the_culprits(called, loading, left_out):
+    world = crowd(8)
+    names = [*(f"m{i}" for i in range(8)), "new"]
+    world.configure_all([{"name": name, "base_path": "/m"} for name in names])
+    (host,) = world.controller.fleet.hosts.values()
+    while len(host.specs) < len(names):
+        world.run(1)
+    instances = {spec.model: key for key, spec in host.specs.items()}
+    for name in called:
+        world.controller.hear_loss(instances[name], alone=True)
+    crashed = frozenset(instances[name] for name in loading)
+    report = ReplicaReport(host.name, Address("next", "node", ""), crashed=crashed, faulted=True)
+    orders = world.controller.hear_replica(report, world.now)
+    assert {spec.model for spec in orders.load.values()} == set(names) - left_out
+
+
+@pytest.mark.parametrize(
     ("content", "config", "replicas", "share"),
     [
         ("good", {}, 4, 0.01),
