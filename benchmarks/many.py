@@ -11,7 +11,9 @@ import tempfile
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 from pathlib import Path
 from statistics import median
 
@@ -31,6 +33,23 @@ def _cold_call(server: Server, name: str) -> float:
     return time.monotonic() - started
 
 
+def _quiet_and_in_churn(server: Server, body: Path, cold: Iterator[str]) -> tuple[float, float]:
+    """The hot model's p99, in milliseconds."""
+    done = threading.Event()
+
+    def churn() -> None:
+        while not done.is_set():
+            _cold_call(server, next(cold))
+
+    time.sleep(6)  # Until the last churn's unloads and their clean-up are over.
+    quiet = load.run(body, 1, 8, server.rest_port, rate=200)
+    (thread := threading.Thread(target=churn)).start()
+    churning = load.run(body, 1, 8, server.rest_port, rate=200)
+    done.set()
+    thread.join()
+    return quiet.p99_ms, churning.p99_ms
+
+
 def measure(workloads: Path, scratch: Path, count: int) -> None:
     shutil.copytree(workloads / "tiny/model", scratch / "root/m")
     names = [f"m{number}" for number in range(count - 1)]
@@ -48,24 +67,16 @@ def measure(workloads: Path, scratch: Path, count: int) -> None:
         time.sleep(6)
         idle = cpu_share(server)
         load.run(body, 1, 12, server.rest_port, rate=200)  # Until the server takes it for hot.
-        quiet = load.run(body, 1, 10, server.rest_port, rate=200)
-        done = threading.Event()
-
-        def churn() -> None:
-            while not done.is_set():
-                _cold_call(server, names.pop())
-
-        (thread := threading.Thread(target=churn)).start()
-        churning = load.run(body, 1, 10, server.rest_port, rate=200)
-        done.set()
-        thread.join()
+        cold = cycle(reversed(names))
+        rounds = [_quiet_and_in_churn(server, body, cold) for _ in range(5)]
+        quiet, churning = map(median, zip(*rounds, strict=True))
         started = time.monotonic()
         server.get("/admin/models?limit=50")
         listing = time.monotonic() - started
     print(
         f"{count} models: ready in {ready:.1f} s; {loaded} loaded in {memory / 1e6:.0f} MB; "
         f"a cold call {median(times[-300:]) * 1e3:.0f} ms; idle {idle:.0%} of a core; "
-        f"a hot model's p99 {quiet.p99_ms:.2f} ms quiet and {churning.p99_ms:.2f} ms in churn; "
+        f"a hot model's p99 {quiet:.2f} ms quiet and {churning:.2f} ms in churn; "
         f"a page of the status {listing * 1e3:.0f} ms"
     )
 

@@ -24,7 +24,7 @@ class Housekeeping:
         raylet = psutil.Process(os.getppid())
         siblings = psutil.Process(raylet.ppid()).children()
         core = {each.pid for each in siblings if each.name() in ("raylet", "gcs_server")}
-        own = core | {os.getpid(), ray_private.controller_pid()}
+        own = core | {os.getpid(), raylet.ppid(), ray_private.controller_pid()}
         workers = {each.pid for each in raylet.children()}  # A pid that has ended may be reused.
         aside = set() if loaders is None else own | (loaders & workers)
         before = own | workers if self._aside is None else self._aside & (own | workers)

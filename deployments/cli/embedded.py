@@ -20,7 +20,7 @@ _DEFAULTS = {
     "RAY_raylet_client_connect_timeout_milliseconds": "20",
     "RAY_raylet_client_num_connect_attempts": "500",
     "RAY_enable_ray_event": "0",
-    "RAY_preload_python_modules": "ray.serve",
+    "RAY_preload_python_modules": "deployments.preload",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",

@@ -72,7 +72,8 @@ def _run(
     check_models(settings, patient)
     logger.info("Joining Ray" if config.ray_address else "Starting Ray")
     embedded.prepare_environment(folder, not config.ray_address)
-    from deployments.cli import running  # Imports Ray, which reads the environment.
+    from deployments import preload  # noqa: F401  Imports Ray, which reads the environment.
+    from deployments.cli import running
 
     token_digest = digest(token.encode()) if token else b""
     following = Following(

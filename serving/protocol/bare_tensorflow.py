@@ -3,6 +3,7 @@
 That file loads the whole Python API, which takes seconds and hundreds of megabytes.
 """
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,9 +25,13 @@ def bare_tensorflow() -> Iterator[None]:
         package: Any = util.module_from_spec(spec)
         package.__getattr__ = _from_the_real_one
         sys.modules["tensorflow"] = package
+        flags = sys.getdlopenflags()
+        # Binding all 400,000 functions of its libraries at once takes a third of the import.
+        sys.setdlopenflags(flags & ~os.RTLD_NOW | os.RTLD_LAZY)
         try:
             yield
         finally:
+            sys.setdlopenflags(flags)
             del sys.modules["tensorflow"]
 
 

@@ -4,10 +4,12 @@ import os
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from deployments.cli import calls
 from deployments.cli.main import _serve
 from deployments.cli.monitor import trim_logs
 from deployments.cli.serve import _new_token
@@ -154,3 +156,18 @@ def test_the_servers_help_starts_with_usage_and_groups_its_flags():
 def test_a_text_proto_with_other_line_ends(end):
     lines = "# A comment", "model_config_list {", 'config { name: "m" base_path: "/m" }', "}"
     assert [each.name for each in model_file.parse(end.join(lines).encode(), "a.config")] == ["m"]
+
+
+def test_wait_reports_changing_progress_every_three_seconds(monkeypatch, capsys):
+    reasons = [f"{count} calls so far" for count in range(30)]
+
+    def sleep(seconds):
+        clock.now += seconds
+
+    clock = SimpleNamespace(now=1.0, monotonic=lambda: clock.now, sleep=sleep)
+    monkeypatch.setattr(calls, "time", clock)
+    monkeypatch.setattr(calls, "_why_not_available", lambda _: reasons and reasons.pop(0))
+    calls.wait(SimpleNamespace(model="m", timeout=60, body=None, no_predict=True, json=False))
+    assert capsys.readouterr().err.splitlines() == [
+        f"Waiting: {count} calls so far" for count in (0, 13, 26)
+    ]

@@ -8,14 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from serving.core.tensors import (
-    Independence,
-    Run,
-    Signature,
-    Tensors,
-    is_float,
-    within_rounding,
-)
+from serving.core.tensors import Independence, Run, Signature, Tensors, is_float, within_rounding
 from serving.errors import ServingError, describe, unusable
 from serving.loaders.base import LoadOptions
 from serving.loaders.tensorflow import copies, freeze, offload, openvino, runtime

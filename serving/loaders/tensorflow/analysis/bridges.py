@@ -102,9 +102,9 @@ class Bridges:
                 return [user, *self._following(user, most - 1)]
         return []
 
-    def limit(self, ref: Ref, nodes: list[Node]) -> float:
+    def limit(self, ref: Ref, nodes: set[Node]) -> float:
         """How large the values of an input or weight of these nodes may be."""
-        users = [node for node in nodes if ref in node.inputs and node.op != "Shape"]
+        users = [node for node in self._users[ref[0]] if node in nodes and ref in node.inputs]
         if all(each.op == "SelectV2" and each.inputs[1] != ref for each in users):
             return _LARGEST_SELECTED
         if all(each.op in SUMS and each in self._scores for each in users):

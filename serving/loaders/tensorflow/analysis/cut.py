@@ -49,7 +49,7 @@ def find_cut(body: Body) -> Cut | None:
         nodes=nodes,
         inputs=[ref for ref in given if ref[0] not in regions.weights],
         weights=weights,
-        limits={ref: bridges.limit(ref, nodes) for ref in given},
+        limits={ref: bridges.limit(ref, inside) for ref in given},
         outputs=list(dict.fromkeys(ref for ref in used if ref[0] in dense)),
         waits=list(dict.fromkeys(c for node in nodes for c in node.controls if c not in inside)),
         variables=list(dict.fromkeys(variables)),
