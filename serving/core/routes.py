@@ -100,19 +100,11 @@ class Table:
         )
 
     def after(self, changes: "Changes") -> "Table":
-        models = {
-            n: e for n, e in (self.models | changes.models).items() if n not in changes.removed
-        }
+        models = self.models | changes.models
+        for name in changes.removed:
+            del models[name]
         on_demand = self.on_demand ^ changes.toggled if changes.toggled else self.on_demand
         return Table(changes.serial, models, changes.ready, on_demand)
-
-    def can_wait(self, changes: "Changes") -> bool:
-        """Whether they only show models that load on demand beginning to load, or leaving."""
-        return (
-            self.on_demand >= {*changes.models, *changes.removed}
-            and not any(each.versions for each in changes.models.values())
-            and (changes.ready, changes.toggled) == (self.ready, frozenset())
-        )
 
     def version(self, spec: ModelSpec) -> int | None:
         """The version that a spec names, by number or by label."""

@@ -53,7 +53,7 @@ class Cold:
 
     async def _load(self, name: str) -> None:
         serial = await self._ask_watcher("wake", name, seconds=_WAKE_SECONDS)
-        while self._table.serial < serial and self.may_wake(name):
+        while self._table.serial < serial:
             await self._news.wait()
 
     def is_unloaded(self, name: str) -> bool:

@@ -215,6 +215,7 @@ class Fleet:
             host.replicas = {k: v for k, v in host.replicas.items() if v[1].address.node != node}
             host.most_loaded = host.first_memory = host.departed_bytes = 0
             self._find_culprits(host, report)
+        host.suspects, host.call_blamed = set(), False  # A later crash has its own.
         kept = replace(report, infos={}, lines=(), known=frozenset())
         host.replicas[name] = now, kept
         if len(report.loaded) > host.most_loaded:
@@ -239,7 +240,6 @@ class Fleet:
         # Several suspects are told apart as their calls are tried again, one at a time.
         if successor.faulted and not successor.crashed and len(host.suspects) == 1:
             self.hear_loss(host.suspects.pop(), alone=True)
-        host.suspects, host.call_blamed = set(), False
 
     def orders(self, report: ReplicaReport) -> Orders:
         if not (host := self.hosts.get(report.host)):

@@ -23,8 +23,6 @@ from serving.watcher.reloads import Reloads
 from serving.watcher.root import Root
 
 _ORDERS_SECONDS = 5.0
-# Each new table holds up a gateway's calls for a moment, and a cold model makes several.
-_GATHER_SECONDS = 0.25
 
 
 class Watcher:
@@ -96,22 +94,12 @@ class Watcher:
             scales = any(each.desired.config.replicas for each in self._controller.entries.values())
             hurried = self._stopping or report.stopped or not report.listening
             await control.next_table(0.1 if hurried else 1.0 if report.load or scales else 3.0)
-        until = time.time() + _GATHER_SECONDS
-        while self._can_wait(report.serial) and (left := until - time.time()) > 0:
-            await control.next_table(left)
         is_new = control.table and control.table.serial != report.serial
         table, changes = control.table if is_new else None, None
         if table and report.takes_changes and (known := control.recent_tables.get(report.serial)):
             changes = table.changes_since(known)
             table = None
         return pack(Update(table, self._stopping, *control.apps.balance(report), changes))
-
-    def _can_wait(self, serial: int) -> bool:
-        """Whether a gateway's table is behind, but by nothing that a call needs."""
-        table, known = self._control.table, self._control.recent_tables.get(serial)
-        if not (table and known) or table is known or self._stopping:
-            return False
-        return known.can_wait(table.changes_since(known))
 
     def lost(self, instance: str, alone: bool) -> None:
         self._controller.hear_loss(instance, alone)

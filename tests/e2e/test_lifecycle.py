@@ -262,6 +262,7 @@ def test_versions_that_crash_a_shared_replica_move_out(site):
         faulty(site.folder / "on_load", 2, "crash")
         until(lambda: "process died" in site.version("on_load", 2)["reason"])
         traffic.sees(1)
+    assert all(site.predict(name, [2]).status == 200 for name in names)  # None is still loading.
     assert site.predict("on_call", [13]).status == 503
     until(lambda: not site.version("on_call", 1)["shared"])
     assert site.predict("calm", [2]).status == 200

@@ -80,6 +80,14 @@ def test_the_next_shared_replica_loads_all_but_the_culprits(called, loading, lef
     assert {spec.model for spec in orders.load.values()} == set(names) - left_out
 
 
+def test_a_loss_that_its_replica_outlived_is_not_held_against_a_version():
+    world = crowd(8)
+    world.controller.hear_loss(world.route(name="m0").instance, alone=False)
+    (host,) = world.run(1).controller.fleet.hosts.values()
+    report = ReplicaReport(host.name, Address("next", "node", ""), faulted=True)
+    assert len(world.controller.hear_replica(report, world.now).load) == 8
+
+
 @pytest.mark.parametrize(
     ("content", "config", "replicas", "share"),
     [
