@@ -5,7 +5,10 @@ A nice value cannot be lowered again. It gives a call its share, but not at once
 wakes may wait for the kernel's next tick, often 4 ms. So such work also leaves one CPU alone.
 """
 
+import ctypes
 import os
+import platform
+import struct
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +19,10 @@ import psutil
 
 T = TypeVar("T")
 _LOADING_NICENESS = 10
+_SHORT_SLICE_NANOSECONDS = 100_000
+_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}  # glibc has a function for it only from 2.41.
+_SCHED_ATTR, _KEEP_POLICY = struct.Struct("IIQiIQQQ"), 8
+_LIBC = ctypes.CDLL(None)
 _thread = threading.local()
 
 
@@ -28,6 +35,19 @@ def move_process(pid: int, cpus: set[int], only_from: set[int] | None = None) ->
         with suppress(OSError):  # It has just ended.
             if only_from in (None, os.sched_getaffinity(thread.id)):
                 os.sched_setaffinity(thread.id, cpus)
+
+
+def set_prompt(pid: int, prompt: bool) -> None:
+    """Give a process short time slices, or the usual ones. Its share of the CPU stays the same.
+
+    From Linux 6.12, a thread with a shorter slice runs sooner after it wakes on a busy CPU.
+    """
+    number, nanoseconds = _SCHED_SETATTR.get(platform.machine()), _SHORT_SLICE_NANOSECONDS * prompt
+    for thread in psutil.Process(pid).threads() if number else ():
+        with suppress(OSError):  # It has just ended.
+            nice = os.getpriority(os.PRIO_PROCESS, thread.id)
+            values = _SCHED_ATTR.size, 0, _KEEP_POLICY, nice, 0, nanoseconds, 0, 0
+            _LIBC.syscall(number, thread.id, _SCHED_ATTR.pack(*values), 0)
 
 
 def at_low_priority(work: Callable[[], T]) -> T:

@@ -34,6 +34,8 @@ from serving.gateway.siblings import Siblings
 from serving.transport import nested
 
 _SHED_SECONDS = 5.0
+# Between the steps of a sync, so that a call whose replica shares this CPU waits for only one.
+_PAUSE_SECONDS = 0.003
 AskWatcher = Callable[..., Awaitable[Any]]  # A method's name, then its arguments.
 
 
@@ -127,10 +129,10 @@ class Gateway:
                 await self._sync(seconds=5)
             except ServingError:
                 await asyncio.sleep(0.2)
-            for chore in (trimmer.trim_if_grown, self.plane.collect):
-                await asyncio.sleep(0)  # Calls that arrive meanwhile wait for one step at most.
-                chore()
-            await asyncio.sleep(0)
+            await asyncio.sleep(_PAUSE_SECONDS)
+            trimmer.trim_if_grown()
+            self.plane.collect()
+            await asyncio.sleep(_PAUSE_SECONDS)
 
     def _report_loss(self, instance: str, alone: bool) -> None:
         """At once, so that the watcher can move a culprit before its call is tried again."""

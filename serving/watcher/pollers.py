@@ -146,7 +146,8 @@ class Pollers:
             elif desired:
                 pollers[name] = Poller(desired, controller.interest(name), self._told)
             if desired:
-                pollers[name].pace(len(controller.entries))
+                # Those that load on demand count twice, since most of them are seldom called.
+                pollers[name].pace(len(controller.entries) + len(controller.residency.usage))
         for name, poller in pollers.items():
             hangs = now - (poller.polling_since or now) > POLL_DEADLINE_SECONDS
             if hangs and not controller.entries[name].listing.problem:

@@ -1,10 +1,13 @@
 """Versions, labels and reloads on one server, under traffic."""
 
 import os
+import platform
+import re
 import shutil
 import signal
 import tomllib
 import zipfile
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -99,18 +102,28 @@ def test_swap_half_copy_and_fall_back(site, exports):
     until(lambda: site.log().count("swap: Found no folder") == 1)
 
 
-def test_ray_leaves_a_cpu_alone_only_during_a_load(site, exports):
+def has_short_slices(pid):
+    return bool(re.search(r"se\.slice +: +100000$", Path(f"/proc/{pid}/sched").read_text(), re.M))
+
+
+def test_ray_makes_way_for_calls_only_during_a_load(site, exports):
+    kernel = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
+    has_slices = kernel >= (6, 12) and Path("/proc/self/sched").exists()
     allowed = os.sched_getaffinity(0)
     (raylet,) = (each for each in site.processes() if each.name() == "raylet")
     exports.publish(site.folder / "later/1", "affine", 1)
     site.serve("later")
     site.wait_for("later", 1)
     until(lambda: os.sched_getaffinity(raylet.pid) == allowed)
+    gateway = site.admin()["gateways"][0]["pid"]
     exports.publish(site.folder / "later/2", "affine", 2)
     until(lambda: len(raylet.cpu_affinity()) == max(len(allowed) - 1, 1))
+    until(lambda: not has_slices or has_short_slices(gateway))
     site.wait_for("later", 2)
     assert os.sched_getaffinity(site.replicas("later", 2)[0]["pid"]) == allowed
     until(lambda: os.sched_getaffinity(raylet.pid) == allowed)
+    serving = gateway, site.replicas("later", 2)[0]["pid"]
+    until(lambda: not (has_slices and any(map(has_short_slices, serving))))
 
 
 def test_a_label_waits_for_a_corrupt_version_to_be_repaired(site, exports):
